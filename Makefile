@@ -12,7 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 .PHONY: demo test lint bench wheel oldest
 
 # torch goes in first, so that no other package picks its version.
-.venv/base: pyproject.toml
+.venv/base: pyproject.toml setup.py wandb_watch/reduce/_kernels.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet torch==2.13.0

@@ -17,6 +17,7 @@ import torch
 import wandb
 
 import wandb_watch
+from wandb_watch.reduce import kernels
 
 torch.set_num_threads(1)
 
@@ -43,3 +44,15 @@ def said(caplog):
     return lambda words="": [
         r.getMessage() for r in caplog.records if r.name == "wandb_watch" and words in r.getMessage()
     ]
+
+
+def pytest_generate_tests(metafunc):
+    """The tests of accuracy run twice: with the compiled CPU kernels, and as an install without them."""
+    if metafunc.module.__name__.removeprefix("tests.test_") in ("tensors", "splits", "signals", "looks", "tracker"):
+        metafunc.parametrize("_reductions", ["kernels", "torch"] if kernels.native else ["torch"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _reductions(request, monkeypatch):
+    if getattr(request, "param", None) == "torch":
+        monkeypatch.setattr(kernels, "native", None)

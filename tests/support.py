@@ -16,7 +16,7 @@ from torch import nn
 import wandb_watch
 from wandb_watch.demo.gpt import GPT, next_token_loss
 from wandb_watch.record.runfile import find_run_file, read_messages, read_run_file, values_of
-from wandb_watch.reduce import transfer
+from wandb_watch.reduce import kernels, transfer
 
 
 def watch(models, log_freq=1, **options):
@@ -131,7 +131,10 @@ class Reads:
 
 @contextmanager
 def host_reads():
-    """Counts our transfers, and lists every other read of a tensor's value made by the package."""
+    """Counts our transfers, and lists every other read of a tensor's value made by the package.
+
+    The CPU kernels are off meanwhile, so that values take the route that they take on an accelerator.
+    """
     reads = Reads()
 
     def counting(name):
@@ -153,6 +156,7 @@ def host_reads():
     with (
         mock.patch.multiple(torch.Tensor, create=True, **{name: counting(name) for name in names}),
         mock.patch.object(transfer, "HostCopy", Counted),
+        mock.patch.object(kernels, "native", None),
     ):
         yield reads
 

@@ -51,7 +51,7 @@ class Recent:
 
 
 def _features_last(site: ModuleSite, x: Tensor) -> Tensor:
-    return x.movedim(site.features.axis, -1) if site.features else x
+    return x.movedim(site.features.axis, -1) if site.features and site.features.axis != -1 else x
 
 
 class Activations:
@@ -83,15 +83,15 @@ class Activations:
         if given is None or not self._standard or not site.measured:
             return
         known = recent.about(given)
-        if site.is_block and (x := dense(given)) is not None:
-            if not known.get("activ"):
+        if site.is_block:
+            if not known.get("activ") and (x := dense(given)) is not None:
                 known["activ"] = moments.moments(x)
-            call.given = known["activ"]
-        if "input" not in known:
-            measured = next((parts for parts in known.values() if "absmax" in parts), None)
-            if measured:
-                known["input"] = {"absmax": measured["absmax"]}
-        self._once(call, signals.INPUT, given, known)
+            call.given = known.get("activ") or None
+        measured = next((parts for parts in known.values() if "absmax" in parts), None)
+        if measured:
+            self._meter.add(call.into, signals.INPUT, site.name, {"absmax": measured["absmax"]})
+        elif (x := dense(given)) is not None:
+            self._once(call, signals.INPUT, x, known)
 
     def returned(self, call: Call, output: Tensor, recent: Recent) -> None:
         site = call.site
@@ -99,25 +99,25 @@ class Activations:
         if x is None:
             return
         if self._standard:
-            self._standard_output(call, output, x, recent.about(output))
+            self._standard_output(call, x, recent.about(output))
         if self._counts_units:
             self._count_units(call, x)
         for reducer in self._extra:
             self._meter.measure(call.into, reducer, site.name, x)
 
-    def _standard_output(self, call: Call, output: Tensor, x: Tensor, known: dict[str, Mapping[str, Part]]) -> None:
+    def _standard_output(self, call: Call, x: Tensor, known: dict[str, Mapping[str, Part]]) -> None:
         site = call.site
         if site.split is not None:
             self._plan.fit(site, x.shape[-1])
         if site.layout is None:
-            parts = self._once(call, moments.ACTIVATION, output, known)
+            parts = self._once(call, moments.ACTIVATION, x, known)
             if call.given is not None:
                 self._meter.add(call.into, signals.GAIN, site.name, signals.gain_parts(call.given, parts))
         else:
             reducer = self._split(site.layout)
             known[reducer.name] = self._meter.measure(call.into, reducer, site.name, _features_last(site, x))
         if site.logits == x.shape[-1] and not x.is_complex():
-            self._once(call, signals.LOG_Z, output, known)
+            self._once(call, signals.LOG_Z, x, known)
 
     def _count_units(self, call: Call, x: Tensor) -> None:
         site = call.site
@@ -130,14 +130,14 @@ class Activations:
             self._meter.measure(call.into, self._gate, site.name, x, site.layout)
 
     def _once(
-        self, call: Call, reducer: Reducer, raw: Tensor, known: dict[str, Mapping[str, Part]]
+        self, call: Call, reducer: Reducer, x: Tensor, known: dict[str, Mapping[str, Part]]
     ) -> Mapping[str, Part]:
-        """Measure `raw` at this site, reusing what another site measured on the same tensor."""
+        """Measure `x` at this site, reusing what another site measured on the same tensor."""
         if known.get(reducer.name):
             self._meter.add(call.into, reducer, call.site.name, known[reducer.name])
-        elif (x := dense(raw)) is not None:
+        else:
             known[reducer.name] = self._meter.measure(call.into, reducer, call.site.name, x)
-        return known.get(reducer.name, {})
+        return known[reducer.name]
 
     def inside(self, stack: list[Call], what: str, values: Sequence[Any], number: float) -> None:
         """Something happened inside the innermost running module."""

@@ -17,11 +17,24 @@ def unobserved(function: Callable[..., Any], *args: Any) -> Any:
 
     Selective checkpointing, for one, fails if it sees an operation in one pass and not in the other.
     """
-    with private.no_function_modes(), torch.no_grad(), private.no_autocast():
-        if not private.dispatch_modes():
+    with private.no_function_modes():
+        if private.dispatch_modes():
+            with private.no_dispatch_modes():
+                return _plainly(function, args)
+        return _plainly(function, args)
+
+
+def _plainly(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    # A hook finds the caches cold, and `torch.no_grad` then costs more than most statistics.
+    grad = torch.is_grad_enabled()
+    try:
+        private.set_grad_enabled(False)
+        if not private.may_autocast():
             return function(*args)
-        with private.no_dispatch_modes():
+        with private.no_autocast():
             return function(*args)
+    finally:
+        private.set_grad_enabled(grad)
 
 
 class Entries:

@@ -10,18 +10,28 @@ import hashlib
 import json
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..reduce.parts import Slot, Total, Totals
+from ..reduce.parts import Slot, Value
 
 PATIENCE = 30.0  # seconds that a rank waits for another to reach the same step
 _ROLL_CALL = 1.0  # and for another to have called watch()
 
 _Field = tuple[str, str, str, str, str, int]  # the slot, the field's name, its op, its length (-1: a scalar)
+
+
+class Total(NamedTuple):
+    """A value, and how it merges."""
+
+    op: str
+    value: Value
+
+
+Shares = dict[Slot, dict[str, Total]]
 
 
 class Apart(Exception):
@@ -84,7 +94,7 @@ class Exchange:
         self._barrier("notes")
         return [self._store.get(f"note/{peer}").decode() for peer in peers if peer != self._rank]
 
-    def reduce(self, totals: Totals, sampled: bool) -> Totals:
+    def reduce(self, totals: Shares, sampled: bool) -> Shares:
         """Totals over all ranks, in at most two all-reduces. A slot may be missing on any of them."""
         mine = {
             (*slot, name, total.op, len(total.value) if np.ndim(total.value) else -1): total.value
@@ -106,7 +116,7 @@ class Exchange:
         keys = _ordered(np.where(np.isnan(buffers["max"]), np.nan, buffers["max"]).view(np.int64))
         self._all_reduce(keys, dist.ReduceOp.MAX)
         buffers["max"] = _ordered(keys).view(np.float64)
-        merged: Totals = {slot: {} for slot in totals}
+        merged: Shares = {slot: {} for slot in totals}
         for i, (field, (buffer, place)) in enumerate(zip(layout, ends, strict=True)):
             if buffers["sum"][i]:
                 value = buffers[buffer][place] * (-1 if field[4] == "min" else 1)

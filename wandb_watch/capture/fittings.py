@@ -57,8 +57,8 @@ class _Fitting:
         module.__dict__.update(self._attributes)
 
     def remove(self, module: nn.Module) -> None:
-        for table in _HOOK_TABLES:
-            for key in range(1, self._installed + 1):
+        for key in range(1, self._installed + 1):
+            for table in _HOOK_TABLES:
                 getattr(module, table).pop(-key, None)
         for name, value in self._attributes.items():
             if module.__dict__.get(name) is value:  # unless someone has wrapped it since

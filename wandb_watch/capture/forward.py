@@ -195,8 +195,10 @@ class ForwardProbe:
 
     def _leave(self, thread: _Thread, site: ModuleSite, output: Any, in_graph: bool) -> None:
         stack = thread.stack
-        depth = next((i for i in reversed(range(len(stack))) if stack[i].site.ref() is site.ref()), None)
-        if depth is None:
+        depth = len(stack) - 1
+        while depth >= 0 and stack[depth].site.ref() is not site.ref():
+            depth -= 1
+        if depth < 0:
             return
         call = stack[depth]
         del stack[depth:]

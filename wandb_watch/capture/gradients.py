@@ -13,8 +13,9 @@ from ..messages import Messages
 from ..options import Options
 from ..reduce import moments
 from ..reduce.histograms import HISTOGRAMS
+from ..reduce.memory import real
 from ..reduce.meter import Meter
-from ..reduce.parts import Max, Partials
+from ..reduce.parts import Max, Partials, Piece
 from . import private, scaler
 from .entries import Entries
 from .sites import ParameterSite, Sites
@@ -24,7 +25,7 @@ from .tensors import local
 class Gradient(NamedTuple):
     """One parameter's gradient, measured. `norm` still holds the loss scale."""
 
-    norm: Tensor
+    norm: Piece
     scale: Tensor | None
     partials: Partials | None  # on sampled steps
 
@@ -171,33 +172,31 @@ class GradientProbe:
         found = [] if self._sites.foreign else local_gradients(self._sites.parameters, self._messages)
         if not found:
             return
-        values = [moments.real(gradient) for _, gradient in found]
-        norms = moments.norms(values)
         scale = scaler.current_scale()
-        details = self._details(found, values, norms, scale) if self._detailed else {}
+        norms: dict[str, Piece] = {}
+        details = self._details([each for each in found if each[0].chosen], scale, norms) if self._detailed else {}
+        rest = {site.name: real(gradient) for site, gradient in found if site.name not in norms}
+        norms.update(zip(rest, moments.norms(list(rest.values())), strict=True))
         self.reading = Reading(
-            {
-                site.name: Gradient(norm, scale, details.get(site.name))
-                for (site, _), norm in zip(found, norms, strict=True)
-            }
+            {site.name: Gradient(norms[site.name], scale, details.get(site.name)) for site, _ in found}
         )
 
     def _details(
-        self, found: list[tuple[ParameterSite, Tensor]], values: list[Tensor], norms: list[Tensor], scale: Tensor | None
+        self, chosen: list[tuple[ParameterSite, Tensor]], scale: Tensor | None, norms: dict[str, Piece]
     ) -> dict[str, Partials]:
-        chosen = [i for i, (site, _) in enumerate(found) if site.chosen]
-        details = {found[i][0].name: Partials() for i in chosen}
+        """A sampled step's statistics. The norms that they find on the way are put in `norms`."""
+        details = {site.name: Partials() for site, _ in chosen}
         standard = "gradients" in self._options.log
         if standard:
-            counts = [found[i][1].numel() for i in chosen]
-            measured = moments.magnitudes([values[i] for i in chosen], counts, [norms[i] for i in chosen])
+            measured = moments.magnitudes([real(x) for _, x in chosen], [x.numel() for _, x in chosen])
             for (name, into), parts in zip(details.items(), measured, strict=True):
+                norms[name] = moments.norm_in(parts)
                 self._meter.add(
                     into, moments.GRADIENT, name, parts if scale is None else {**parts, "scale": Max(scale)}
                 )
         histograms = standard and "histograms" in self._options.log
         extra = self._options.reducers_on("gradients")
-        for site, gradient in (found[i] for i in chosen if histograms or extra):
+        for site, gradient in chosen if histograms or extra else ():
             gradient = scaler.unscaled(gradient)
             if histograms:
                 self._meter.measure(details[site.name], HISTOGRAMS["gradients"], site.name, gradient, not site.shards)

@@ -13,7 +13,6 @@ import numpy as np
 from ..record.events import Sample, Step
 from ..record.keys import GRAD_NORM, OVERHEAD
 from ..reduce.meter import Meter
-from ..reduce.parts import Totals
 from ..reduce.transfer import Transfer
 from .ranks import Merged
 from .rounds import REPLICATED, SHARDED, STATE
@@ -90,14 +89,14 @@ class Outbox:
         if attempt.step is None:
             attempt.step = self.settled
             flag = attempt.transfer.totals().get(STATE, {}).get("skipped") if attempt.uncertain else None
-            attempt.skipped = flag is not None and bool(flag.value)
+            attempt.skipped = bool(flag)
             self.settled += not attempt.skipped
 
     def _emit(self, attempt: Attempt, merged: Merged) -> None:
         assert attempt.step is not None
         self._skips += attempt.skipped
         self._streak = self._streak + 1 if attempt.skipped else 0
-        vectors = [merged.totals[slot]["squares"].value for slot in (REPLICATED, SHARDED) if slot in merged.totals]
+        vectors = [merged.totals[slot]["squares"] for slot in (REPLICATED, SHARDED) if slot in merged.totals]
         squares = np.sum(vectors, axis=0) if vectors else None
         norm = math.nan if squares is None else math.sqrt(squares.sum())
         if attempt.skipped or (squares is not None and self.every_step):
@@ -115,8 +114,7 @@ class Outbox:
         values = {**sample.values, **merged.marks, OVERHEAD: self._overhead()}
         if norm is not None:
             values[GRAD_NORM] = norm
-        state: Totals = merged.totals
-        values.update({f"watch/{k}": float(v.value) for k, v in state.get(STATE, {}).items() if k != "skipped"})
+        values.update({f"watch/{k}": float(v) for k, v in merged.totals.get(STATE, {}).items() if k != "skipped"})
         if "watch/loss_scale" in values or self._skips:
             values["watch/skipped"] = float(self._skips)
             self._skips *= attempt.skipped

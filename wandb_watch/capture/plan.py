@@ -53,6 +53,7 @@ class Plan:
         self._options = options
         self._messages = messages
         self._seen: list[tuple[int, type, str, bool]] = []
+        self._outline: list[object] = []
         self._layers: list[ModuleSite] = []
         self.modules: list[ModuleSite] = []
         self.vocabulary: list[str] = []  # sites whose logits are as many as an embedding's rows
@@ -61,9 +62,14 @@ class Plan:
 
     def refresh(self, first: bool = False) -> bool:
         """True if the plan changed. The `first` time, a split that does not fit is an error."""
+        outline = self._sites.outline()
+        alive = all(site.ref() is not None for site in self.modules)  # or an id may have been reused
+        if outline == self._outline and alive:
+            return False
+        self._outline = outline
         nodes = list(self._sites.walk())
         seen = [(id(node.module), type(node.module), node.name, node.compiled) for node in nodes]
-        if seen == self._seen and all(site.ref() is not None for site in self.modules):
+        if seen == self._seen and alive:
             return False
         self._seen = seen
         self.has_compiled = any(node.compiled for node in nodes)

@@ -22,6 +22,7 @@ def _find(path: str, without_it: str, fallback: Any = None) -> Any:
 
 _LATE = "gradients are read at the optimizer step, after any clipping"
 _MODES = "attention, functional activations and expert load are not measured"
+_SLOWER = "a sampled step takes a little longer"
 _CHECKPOINTS = "activations under reentrant or selective checkpointing may be missing"
 
 graph_task_id = _find("torch:_C._current_graph_task_id", f"{_LATE}, and recomputed activations count twice")
@@ -34,12 +35,16 @@ in_functorch = _find("torch:_C._are_functorch_transforms_active", "torch.func ca
 no_function_modes = _find("torch:_C.DisableTorchFunction", _MODES, nullcontext)
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", _MODES)
 no_autocast = _find("torch:_C._DisableAutocast", "attention is measured in autocast's precision", nullcontext)
+_any_autocast = _find("torch:_C._is_any_autocast_enabled", _SLOWER, lambda: True)
+set_grad_enabled = _find("torch:_C._set_grad_enabled", _SLOWER, torch.set_grad_enabled)
 default_store = _find("torch.distributed.distributed_c10d:_get_default_store", "ranks are not merged")
 _disable_dynamo = _find("torch:_disable_dynamo", "watch() takes longer to return", torch.compiler.disable)
 _frames = _find("torch:_C._dynamo.eval_frame", "compiled models get a few more graphs")
 
 SEES_BACKWARD = graph_task_id is not None and queue_callback is not None
 SEES_FUNCTIONS = function_modes is not None and no_function_modes is not nullcontext
+
+may_autocast = (lambda: True) if torch.backends.mps.is_built() else _any_autocast  # which overlooks MPS
 
 
 def in_backward() -> bool:

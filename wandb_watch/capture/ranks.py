@@ -17,10 +17,10 @@ import numpy as np
 import torch.distributed as dist
 
 from ..reduce.meter import Meter
-from ..reduce.parts import Slot, Total, Totals
+from ..reduce.parts import Slot, Totals
 from ..reduce.transfer import Transfer
 from . import private
-from .exchange import PATIENCE, Apart, Exchange, was_given_up
+from .exchange import PATIENCE, Apart, Exchange, Shares, Total, was_given_up
 from .rounds import REPLICATED, SHARDED
 from .sites import ParameterSite
 
@@ -118,7 +118,11 @@ class Ranks:
         self._exchange.close()
 
     def _merge(self, job: Job) -> Merged:
-        totals = job.transfer.totals()
+        own = job.transfer.totals()
+        totals = {
+            slot: {name: Total(job.transfer.op(slot, name), value) for name, value in fields.items()}
+            for slot, fields in own.items()
+        }
         self._exchange.agree(f"{job.number} {job.sampled}")
         copies = {site.name: self.world / site.shards for site in job.parameters if site.shards}
         shared = self._activations(job, {slot: f for slot, f in totals.items() if slot.on == "activations"})
@@ -133,9 +137,10 @@ class Ranks:
         likeness = reduced.pop(_LIKENESS, {})
         if _differ(likeness, "weights"):
             raise Apart("the ranks hold different weights, as pipeline stages or separate models do")
-        return Merged({**totals, **reduced}, {"watch/ranks": float(self.world)}, _differ(likeness, "gradients"))
+        merged = {slot: {name: total.value for name, total in fields.items()} for slot, fields in reduced.items()}
+        return Merged({**own, **merged}, {"watch/ranks": float(self.world)}, _differ(likeness, "gradients"))
 
-    def _activations(self, job: Job, totals: Totals) -> Totals:
+    def _activations(self, job: Job, totals: Shares) -> Shares:
         """This rank's share. Tensor-parallel peers hold the same activation, or each a part of it."""
         group = max(len(job.peers), 1)
         for slot, fields in totals.items():
@@ -174,7 +179,7 @@ def _fingerprint(fields: dict[str, Total]) -> float:
     return float(sum(np.sum(total.value) for total in fields.values()))
 
 
-def _likeness(totals: Totals, sharded: dict[str, float]) -> dict[str, Total]:
+def _likeness(totals: Shares, sharded: dict[str, float]) -> dict[str, Total]:
     """Numbers that are equal on all ranks if the plain parameters are true replicas."""
     weights = [f["squares"].value for s, f in totals.items() if s.reducer == "weight" and s.site not in sharded]
     sums = {"weights": sum(weights)} if weights else {}

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..reduce.parts import Max, Min, Part, Partials, Slot, Sum
+from ..reduce.parts import Max, Min, Part, Partials, Piece, Slot, Sum
 from .gradients import Gradient, Reading
 from .passes import Seen
 from .sites import ParameterSite, Sites
@@ -88,15 +89,19 @@ class Round:
         return partials
 
 
-def _squares(gradients: Mapping[int, Gradient], length: int) -> list[Tensor]:
+def _squares(gradients: Mapping[int, Gradient], length: int) -> list[Piece]:
     """Vectors that add up to every parameter's unscaled squared norm: one per device and loss scale."""
     groups: dict[Any, dict[int, Gradient]] = {}
     for position, gradient in gradients.items():
-        groups.setdefault((gradient.norm.device, id(gradient.scale)), {})[position] = gradient
-    vectors = []
+        groups.setdefault((getattr(gradient.norm, "device", None), id(gradient.scale)), {})[position] = gradient
+    vectors: list[Piece] = []
     for group in groups.values():
-        first = next(iter(group.values()))
-        zero = first.norm.new_zeros(()) if len(group) < length else first.norm
-        norms = torch.stack([group[i].norm if i in group else zero for i in range(length)])
-        vectors.append((norms if first.scale is None else norms / first.scale.to(norms.device)).square_())
+        norm, scale, _ = next(iter(group.values()))
+        zero = norm.new_zeros(()) if len(group) < length and isinstance(norm, Tensor) else 0.0
+        listed: list[Any] = [group[i].norm if i in group else zero for i in range(length)]
+        norms: Any = torch.stack(listed) if isinstance(norm, Tensor) else np.array(listed)
+        if scale is not None:
+            norms = torch.as_tensor(norms, device=getattr(norm, "device", "cpu"))
+            norms = norms / scale.to(norms.device)
+        vectors.append(norms * norms)
     return vectors

@@ -155,7 +155,7 @@ class Sampler:
     def _first_pass(self) -> None:
         self.peers.join()
         self._sink.attend()
-        if not self.sites.may_be_unsharded() and self.sites.refresh_parameters():
+        if self.sites.refresh_parameters(in_forward=True):
             self._gradients.rehook()
 
     def _pass_ended(self, of_root: bool) -> None:

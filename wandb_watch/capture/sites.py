@@ -44,7 +44,7 @@ class Node(NamedTuple):
     reachable: bool  # hooks on it are called, and its output is an activation
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class ParameterSite:
     name: str
     owner: weakref.ref[nn.Module]
@@ -73,6 +73,7 @@ class Sites:
         self.fully_sharded = False
         self.tensor_parallel: list[int] = []
         self._seen: list[tuple[int, str, bool]] = []
+        self._outline: list[Any] = []
 
     @property
     def models(self) -> list[nn.Module]:
@@ -110,25 +111,46 @@ class Sites:
             name, prefix, module, parent, attribute, compiled or parent.compiled, parent.reachable and not hidden
         )
 
-    def may_be_unsharded(self) -> bool:
-        """Whether, inside a forward pass, FSDP2 may have put stand-ins in the place of the parameters."""
-        self.fully_sharded = any(is_fully_sharded(node.module) for node in self.walk())
-        return self.fully_sharded
+    def outline(self) -> list[Any]:
+        """A value that changes whenever a walk might find something else. It is much quicker than one."""
+        outline: list[Any] = []
+        seen: set[int] = set()
+        pending: list[Any] = [ref() for ref, _ in self._roots.values()]
+        for module in pending:
+            outline.append(identity := id(module))
+            if module is None or identity in seen:
+                continue
+            seen.add(identity)
+            outline += (type(module), getattr(module, "_compiled_call_impl", None) is None)
+            for name, child in module._modules.items():
+                outline.append(name)
+                pending.append(child)
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    outline += (name, id(parameter), parameter.requires_grad, len(parameter.__dict__))
+        return outline
 
-    def refresh_parameters(self) -> bool:
+    def refresh_parameters(self, in_forward: bool = False) -> bool:
         """Look for parameters that were added, replaced, frozen or unfrozen. True if there were any."""
+        outline = self.outline()
+        alive = all(site.owner() is not None for site in self.parameters)  # or an id may have been reused
+        if outline == self._outline and alive:
+            return False
         nodes = list(self.walk())
+        self.fully_sharded = any(is_fully_sharded(node.module) for node in nodes)
+        if in_forward and self.fully_sharded:  # FSDP2 may have put stand-ins in the place of the parameters
+            return False
+        self._outline = outline
         found: dict[int, tuple[Node, str, Tensor]] = {}
         for node in nodes:
             for attribute, parameter in node.module._parameters.items():
                 if parameter is not None:
                     found.setdefault(id(parameter), (node, attribute, parameter))
-        self.fully_sharded = any(is_fully_sharded(node.module) for node in nodes)
         for _, _, held in found.values():
             for mark in held.__dict__.keys() & _FOREIGN.keys():
                 self.foreign = _FOREIGN[mark]
         seen = [(key, node.name, p.requires_grad) for key, (node, _, p) in found.items()]
-        if seen == self._seen and all(site.owner() is not None for site in self.parameters):
+        if seen == self._seen and alive:
             return False
         self._seen = seen
         self.by_id = {key: self._parameter_site(*each) for key, each in found.items()}

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ..messages import Messages
 from ..options import Options
-from ..reduce import moments, updates
+from ..reduce import kernels, moments, updates
 from ..reduce.histograms import HISTOGRAMS
+from ..reduce.memory import real
 from ..reduce.meter import Meter
-from ..reduce.parts import Partials
+from ..reduce.parts import Partials, Piece
 from ..reduce.spectrum import SPECTRUM
 from .sites import ParameterSite, Sites
 from .tensors import local
@@ -29,7 +30,7 @@ class Snapshot:
         self._meter = meter
         self._messages = messages
         self._old: dict[ParameterSite, tuple[Tensor, int]] = {}
-        self._norms: dict[ParameterSite, Tensor] = {}
+        self._norms: dict[ParameterSite, Piece] = {}
         self._sites = [] if sites.foreign else [site for site in sites.parameters if site.chosen]
         if options.wants("parameters"):
             with messages.guard("measure the weights"):
@@ -43,10 +44,9 @@ class Snapshot:
     def _measure(self, weights: dict[ParameterSite, Tensor]) -> None:
         log, meter = self._options.log, self._meter
         if "parameters" in log:
-            values = [moments.real(x) for x in weights.values()]
-            self._norms = dict(zip(weights, moments.norms(values), strict=True))
-            counts = [x.numel() for x in weights.values()]
-            for site, parts in zip(weights, moments.magnitudes(values, counts, [*self._norms.values()]), strict=True):
+            measured = moments.magnitudes([real(x) for x in weights.values()], [x.numel() for x in weights.values()])
+            for site, parts in zip(weights, measured, strict=True):
+                self._norms[site] = moments.norm_in(parts)
                 if site.shards or weights[site].numel():
                     meter.add(self.partials, moments.WEIGHT, site.name, parts)
         for site, x in weights.items():
@@ -79,20 +79,32 @@ class Snapshot:
         now = self._values(old)
         befores = {site: self._norms[site] for site in now if old[site][1] == 1 and site in self._norms}
         missing = [site for site in now if site not in befores]
-        befores.update(zip(missing, moments.norms([moments.real(old[site][0]) for site in missing]), strict=True))
-        drops = updates.drops([old[site][0] for site in now], [updates.thinned(x, old[s][1]) for s, x in now.items()])
-        changes = {}
-        for site, drop in zip(now, drops, strict=True):
-            copy, stride = old[site]
-            if stride > 1:
-                self.estimated.append(site.name)
+        befores.update(zip(missing, moments.norms([real(old[site][0]) for site in missing]), strict=True))
+        self.estimated += [site.name for site in now if old[site][1] > 1]
+        new = {site: updates.thinned(x, old[site][1]) for site, x in now.items()}
+        changes: dict[ParameterSite, Piece] = {}
+        if "optimizer_state" not in self._options.log and not self._options.reducers_on("updates"):
+            # Nothing else needs the differences, so the kernels may skip writing them.
+            changes = {site: norm for site, x in new.items() if (norm := kernels.distance(old[site][0], x)) is not None}
+        changes.update(self._subtract({s: (*old[s], x) for s, x in new.items() if s not in changes}, optimizer))
+        for site in now if "updates" in self._options.log else ():
+            parts = updates.update_parts(befores[site], changes[site], old[site][1])
+            self._meter.add(self.partials, updates.UPDATE, site.name, parts)
+
+    def _subtract(
+        self, weights: dict[ParameterSite, tuple[Tensor, int, Tensor]], optimizer: Any
+    ) -> dict[ParameterSite, Piece]:
+        """The norm of each change, from the old weight, its stride and the new one. Each change is inspected."""
+        drops = updates.drops([each[0] for each in weights.values()], [each[2] for each in weights.values()])
+        in_place, norms = {}, {}
+        for (site, (copy, stride, _)), drop in zip(weights.items(), drops, strict=True):
             self._inspect(site, drop, stride, coarse=drop is not copy, optimizer=optimizer)
             # What is in the copy's own memory can wait for one multi-tensor call; a new tensor cannot.
-            changes[site] = moments.real(drop) if drop is copy else moments.norms([drop])[0]
-        if "updates" in self._options.log:
-            for site, norm in zip(changes, moments.norms(list(changes.values())), strict=True):
-                parts = updates.update_parts(befores[site], norm, old[site][1])
-                self._meter.add(self.partials, updates.UPDATE, site.name, parts)
+            if drop is copy:
+                in_place[site] = real(drop)
+            else:
+                (norms[site],) = moments.norms([drop])
+        return norms | dict(zip(in_place, moments.norms(list(in_place.values())), strict=True))
 
     def _inspect(self, site: ParameterSite, drop: Tensor, stride: int, coarse: bool, optimizer: Any) -> None:
         log, meter = self._options.log, self._meter

@@ -20,8 +20,8 @@ from ..capture.tensors import dense, local, main_output
 from ..messages import Messages
 from ..options import Options, matches
 from ..record.keys import parent_of
+from ..reduce.memory import blocks, flat, real
 from ..reduce.meter import Meter
-from ..reduce.moments import blocks, flat, real
 from ..reduce.parts import FAILED, Part, Partials, Reducer, Sum, wide_dtype
 from ..reduce.transfer import Transfer
 
@@ -126,7 +126,7 @@ class SizeRecorder:
             for slot, fields in transfer.totals().items():
                 if FAILED not in fields:
                     finish = self._meter.reducers[slot.on, slot.reducer].finish
-                    value = finish({name: total.value for name, total in fields.items()})
+                    value = finish(fields)
                     rows.append(Size(float(value), slot.site, slot.reducer, t))
         return rows
 

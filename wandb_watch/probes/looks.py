@@ -21,6 +21,7 @@ from ..messages import Messages, printable, some
 from ..options import Options, strings
 from ..record.keys import make_key, parse_key
 from ..reduce import moments
+from ..reduce.memory import real
 from ..reduce.meter import Meter
 from ..reduce.parts import Part, Partials, Reducer, Sum, Value
 from ..reduce.sequences import HALVES
@@ -35,7 +36,7 @@ _TOP = 3  # singular values shown
 
 
 def _moments(x: Tensor) -> dict[str, Part]:
-    stored = moments.real(x)  # a sparse tensor's zeros count, though it stores none
+    stored = real(x)  # a sparse tensor's zeros count, though it stores none
     return {**moments.moments(stored if stored.numel() else stored.new_zeros(1)), "count": Sum(x.numel())}
 
 
@@ -225,7 +226,7 @@ def print_weights(model: nn.Module, full: bool = False) -> dict[str, float]:
             continue
         look.measure(_MOMENTS, site.name, x)
         if x.ndim > 1 and x.is_floating_point() and x.layout == torch.strided and site.shards <= 1:
-            look.measure(_SPECTRUM, site.name, moments.real(x))
+            look.measure(_SPECTRUM, site.name, real(x))
     table = look.table()
     _print_parameters("Weights", shown, table)
     if spectra := [[name, _leading(row), row.get("stable_rank")] for name, row in table.items() if "singular" in row]:

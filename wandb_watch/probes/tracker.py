@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..publish.run import active_run, check_run
 from ..record.keys import make_key
 from ..reduce import running
 from ..reduce.meter import Meter
-from ..reduce.parts import Partials
+from ..reduce.parts import Partials, Piece
 from ..reduce.transfer import Transfer
 from .epochs import EpochRows
 
@@ -29,6 +30,13 @@ class _WithoutBiases(Sites):
     def chosen(self, name: str, prefix: str) -> bool:
         """Leaves out `bias`, `in_proj_bias` and `bias_ih_l0`, but not the weight of a module named like them."""
         return "bias" not in name.rpartition(".")[2].split("_")
+
+
+def _all_finite(norms: list[Piece]) -> Tensor | bool:
+    """A flag that stays on the device, if any norm is on one."""
+    on_host = all(math.isfinite(norm) for norm in norms if not isinstance(norm, Tensor))
+    held = [norm for norm in norms if isinstance(norm, Tensor)]
+    return torch.stack([norm.to(held[0].device) for norm in held]).isfinite().all() & on_host if held else on_host
 
 
 class _Follower:
@@ -82,7 +90,7 @@ class _Follower:
                     by_device.setdefault(vector.device, {})[name] = vector
         # Under a loss scale, an overflow is routine, and the scaler throws the step away.
         scaled = [gradient.norm for gradient in gradients.values() if gradient.scale is not None]
-        taken = torch.stack([norm.to(scaled[0].device) for norm in scaled]).isfinite().all() if scaled else None
+        taken = _all_finite(scaled)
         for device, spreads in by_device.items():
             if device not in self._running:
                 self._running[device] = running.Running(device)

@@ -14,6 +14,7 @@ _SECONDARY = (
     "activ_grad_rms", "grad_rms", "activ_rms", "dormant_neurons", "activ_fp16_range", "update_lost",
 )  # fmt: skip
 _RESERVED = 20  # for `watch/` keys, which are always published
+_FOLDS: dict[str, Callable[..., float]] = {"max": worst, "median": statistics.median}
 
 # Each published key, and the keys of the sample that it is made from.
 Choice = dict[str, list[str]]
@@ -30,7 +31,7 @@ def _folded(choice: Choice) -> Choice:
             heads.setdefault(key.rpartition("/")[0], []).append(key)
     many = {stem: keys for stem, keys in heads.items() if len(keys) > 2}
     gone = {key for keys in many.values() for key in keys}
-    folded = {f"{stem}/{how}": keys for stem, keys in many.items() for how in ("max", "median")}
+    folded = {f"{stem}/{how}": keys for stem, keys in many.items() for how in _FOLDS}
     return {key: sources for key, sources in choice.items() if key not in gone} | folded
 
 
@@ -58,14 +59,13 @@ class KeyBudget:
         self._spent: set[str] = set()
 
     def apply(self, values: Mapping[str, object]) -> dict[str, object]:
-        keys = [key for key in values if not key.startswith("watch/")]
-        if keys != self._keys:
-            self._keys, self._choice = keys, self._choose(keys)
-        folds: dict[str, Callable[..., float]] = {"max": worst, "median": statistics.median}
-        row = {key: value for key, value in values.items() if key.startswith("watch/")}
-        for key, sources in self._choice.items():
-            row[key] = values[key] if len(sources) == 1 else folds[key.rpartition("/")[2]](values[s] for s in sources)
-        return row
+        if (keys := list(values)) != self._keys:
+            overview = {key: [key] for key in keys if key.startswith("watch/")}
+            self._keys, self._choice = keys, overview | self._choose([key for key in keys if key not in overview])
+        return {
+            key: values[key] if len(sources) == 1 else _FOLDS[key.rpartition("/")[2]](values[s] for s in sources)
+            for key, sources in self._choice.items()
+        }
 
     def _choose(self, keys: Sequence[str]) -> Choice:
         choice = {key: [key] for key in keys}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,11 @@ def heatmaps(sample: Sample) -> dict[str, Any]:
     """
     import wandb
 
-    return {
-        key: wandb.Histogram(np_histogram=(np.nan_to_num(values, posinf=0, neginf=0), np.arange(len(values) + 1) - 0.5))
-        for key, values in by_depth(sample.values).items()
-    }
+    def column(values: list[float]) -> Any:
+        counts = np.array([value if math.isfinite(value) else 0.0 for value in values])
+        return wandb.Histogram(np_histogram=(counts, np.arange(-0.5, len(values))))
+
+    return {key: column(values) for key, values in by_depth(sample.values).items()}
 
 
 def attach_report(run: Any, record: Record) -> None:

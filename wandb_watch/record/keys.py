@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 ROOT = "_root"
@@ -64,6 +65,7 @@ def parse_key(key: str) -> Key:
     return Key(statistic, rest[0] if rest else "", tuple(rest[1:]))
 
 
+@lru_cache(maxsize=2**16)
 def block_of(site: str) -> Block | None:
     """The block that holds `site`: the first number in its dotted name."""
     found = _INDEX.search(site)

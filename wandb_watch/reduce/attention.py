@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from .moments import CPU_BLOCK, DEVICE_BLOCK
-from .parts import Max, Part, Reducer, Sum, Value
+from . import kernels
+from .memory import CPU_BLOCK, DEVICE_BLOCK
+from .parts import Max, Part, Piece, Reducer, Sum, Value
 
 QUERIES = 128  # of a longer sequence, this many evenly spaced query positions are measured
 _MASKED = -1e30  # additive masks use -inf, or the lowest number of their dtype
@@ -30,21 +31,32 @@ def _tiles(batch: int, queries: int, per_query: int, on_cpu: bool, bands: int = 
             yield slice(b, b + room // rows), slice(q, q + rows)
 
 
+def _heads_in_kernels(logits: Tensor, masked: float) -> tuple[Piece, Piece, Piece]:
+    """Each head's largest logit, summed entropy and number of rows. Fully masked rows do not count."""
+    top, entropy = kernels.softmax(logits)
+    seen = ~(top <= masked)
+    return top.max((0, 2)), entropy.sum((0, 2), where=seen), seen.sum((0, 2))
+
+
+def _heads_in_tensors(logits: Tensor, masked: float) -> tuple[Piece, Piece, Piece]:
+    """The same on any device. The logits are overwritten."""
+    top = logits.amax(-1, keepdim=True)
+    hidden = (top <= masked).squeeze(-1)
+    # The floor keeps 0 * -inf out of the sum, and exp away from its slow range.
+    shifted = logits.sub_(top).clamp_(min=-60.0)
+    weights = shifted.exp()
+    total = weights.sum(-1)
+    entropy = total.log() - weights.mul_(shifted).sum(-1) / total
+    return top.amax((0, 2, 3)), entropy.masked_fill_(hidden, 0.0).sum((0, 2)), (~hidden).sum((0, 2))
+
+
 def _head_parts(tiles: Iterable[Tensor], masked: float) -> dict[str, Part]:
-    """From (batch, head, query, key) logits, which are overwritten. Fully masked rows do not count."""
-    tops, entropies, rows, heads = [], [], [], 0
+    """From (batch, head, query, key) logits, which may be overwritten."""
+    found, heads = [], 0
     for logits in tiles:
         heads = logits.shape[1]
-        top = logits.amax(-1, keepdim=True)
-        hidden = (top <= masked).squeeze(-1)
-        # The floor keeps 0 * -inf out of the sum, and exp away from its slow range.
-        shifted = logits.sub_(top).clamp_(min=-60.0)
-        weights = shifted.exp()
-        total = weights.sum(-1)
-        entropy = total.log() - weights.mul_(shifted).sum(-1) / total
-        tops.append(top.amax((0, 2, 3)))
-        entropies.append(entropy.masked_fill_(hidden, 0.0).sum((0, 2)))
-        rows.append((~hidden).sum((0, 2)))
+        found.append((_heads_in_kernels if kernels.can_read(logits) else _heads_in_tensors)(logits, masked))
+    tops, entropies, rows = zip(*found, strict=True)
     return {f"top:{heads}": Max(*tops), f"entropy:{heads}": Sum(*entropies), f"rows:{heads}": Sum(*rows)}
 
 
@@ -68,26 +80,26 @@ def from_projections(
     floor = _floor(q.dtype if mask is None else mask.dtype)
     if mask is not None:
         mask = _four_axes(mask.expand(*q.shape[:-1], keys)[..., chosen, :])
-    future = None
-    if causal:
-        ahead = torch.arange(keys, device=q.device) > torch.arange(length, device=q.device)[chosen, None]
-        future = torch.zeros(ahead.shape, dtype=wide, device=q.device).masked_fill_(ahead, -torch.inf)
     q, k = _four_axes(q[..., chosen, :]), _four_axes(k)
     batch, heads, queries, size = q.shape
     k = k.to(wide).contiguous().expand(batch, -1, -1, -1)  # or every tile's product would copy it
+    sharing = heads // k.shape[1]
+    future = k.new_zeros(queries, keys if causal else 1)
+    if causal:
+        own = torch.arange(chosen.start, length, chosen.step, device=q.device)
+        future.masked_fill_(torch.arange(keys, device=q.device) > own[:, None], -torch.inf)
 
     # Early queries of causal attention see few keys. Leaving out the rest pays on the CPU; a GPU wants few launches.
-    bands = 4 if causal and q.is_cpu and queries >= 64 else 1
+    bands = 2 if causal and q.is_cpu and queries >= 64 else 1
 
     def tiles() -> Iterator[Tensor]:
         for b, t in _tiles(batch, queries, heads * keys, q.is_cpu, bands):
             seen = slice(range(length)[chosen][t][-1] + 1 if causal else None)
-            some = q[b, :, t].to(wide) * scale
+            some = q[b, :, t].to(wide)
             # Query heads that share a key head are neighbours, so they multiply as one.
-            grouped = some.reshape(len(some), k.shape[1], -1, size)
-            logits = (grouped @ k[b, :, seen].mT).view(*some.shape[:3], -1)
-            if future is not None:
-                logits += future[t, seen]
+            grouped = some.reshape(-1, sharing * some.shape[2], size)
+            ahead = future[t, seen] if sharing == 1 else future[t, seen].repeat(sharing, 1)
+            logits = ahead.baddbmm(grouped, k[b, :, seen].flatten(0, 1).mT, alpha=scale).view(*some.shape[:3], -1)
             if mask is not None and mask.dtype == torch.bool:
                 logits.masked_fill_(~mask[b, :, t, seen], -torch.inf)
             elif mask is not None:

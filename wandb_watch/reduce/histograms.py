@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..record.events import BINS, Histogram
-from .moments import blocks, flat, real
+from .memory import blocks, flat, real
 from .parts import Max, Min, Part, Reducer, Sum, Value, wide_dtype
 
 _SHIFT = 19  # keeps a float32's sign, exponent and four bits of mantissa

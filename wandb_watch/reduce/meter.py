@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -43,6 +44,8 @@ class Meter:
     def __init__(self, messages: Messages) -> None:
         self._messages = messages
         self.reducers: dict[tuple[str, str], Reducer] = {}
+        # By site and statistic. Each sample then has the same strings, which later stages look up faster.
+        self._keys: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
 
     def know(self, *reducers: Reducer) -> None:
         """Be ready to finish these, even if only another rank measures with them."""
@@ -75,22 +78,26 @@ class Meter:
         histograms: dict[str, Histogram] = {}
         overview: dict[str, list[float]] = {statistic: [] for statistic in (*WORST_OF, *_TENSORS)}
         with np.errstate(all="ignore"):
-            for slot, fields in totals.items():
-                reducer = self.reducers.get((slot.on, slot.reducer))
+            for (on, name, site), fields in totals.items():
+                reducer = self.reducers.get((on, name))
                 if reducer is None or FAILED in fields:
                     continue
+                keys = self._keys[site]
                 try:
-                    result = reducer.finish({name: total.value for name, total in fields.items()})
-                    named = result if isinstance(result, Mapping) else {reducer.name.rstrip(): result}
+                    result = reducer.finish(fields)
+                    named = result if type(result) is dict or isinstance(result, Mapping) else {name.rstrip(): result}
                     for statistic, value in named.items():
-                        key = make_key(statistic, slot.site)
-                        if isinstance(value, Histogram):
+                        if statistic not in keys:
+                            keys[statistic] = (make_key(statistic, site), statistic.partition("/")[0])
+                        key, kind = keys[statistic]
+                        if type(value) is Histogram:
                             histograms[key] = value
-                        else:
-                            values[key] = float(value)
-                            overview.get(statistic.partition("/")[0], []).append(values[key])
+                            continue
+                        values[key] = value = float(value)
+                        if kind in overview:
+                            overview[kind].append(value)
                 except Exception as error:
-                    self._failed(reducer, slot.site, error)
+                    self._failed(reducer, site, error)
             if (ratio := overall_ratio(totals)) is not None:
                 values[UPDATE_RATIO] = ratio
         values.update({key: worst(overview[name]) for name, key in WORST_OF.items() if overview[name]})

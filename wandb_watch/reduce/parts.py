@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Piece = Tensor | float
+Piece = Tensor | np.ndarray | float  # the last two are on the host already
 Value = Any  # on the host: a float64 scalar or a one-dimensional array
 
 _MAX_PIECES = 64
@@ -38,7 +39,11 @@ class Part:
 
     def total(self, values: list[Value]) -> Value:
         """Combine the pieces' values, once they are on the host."""
-        return functools.reduce(COMBINE[self.op], values)
+        return values[0] if len(values) == 1 else functools.reduce(COMBINE[self.op], values)
+
+    def _fold_numbers(self, numbers: list[Value]) -> Piece:
+        with np.errstate(all="ignore"):
+            return self.total(numbers)
 
     def _fold(self, stacked: Tensor) -> Tensor:
         return {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[self.op](stacked, 0)  # type: ignore[operator]
@@ -51,32 +56,40 @@ class Part:
                 tensors.setdefault(piece.device, []).append(piece.to(wide_dtype(piece.device)))
         numbers = [piece for piece in pieces if not isinstance(piece, Tensor)]
         folded: list[Piece] = [self._fold(torch.stack(group)) for group in tensors.values()]
-        return [*folded, float(self.total(numbers))] if numbers else folded
+        return [*folded, self._fold_numbers(numbers)] if numbers else folded
 
 
 class Sum(Part):
     """A number or a vector that adds up."""
 
+    __slots__ = ()
     op = "sum"
 
 
 class Max(Part):
     """A number or a vector of which the largest value counts."""
 
+    __slots__ = ()
     op = "max"
 
 
 class Min(Part):
     """A number or a vector of which the smallest value counts."""
 
+    __slots__ = ()
     op = "min"
 
 
 class Squares(Sum):
     """Norms, which arrive as their sum of squares. It saves a kernel launch per tensor."""
 
+    __slots__ = ()
+
     def total(self, values: list[Value]) -> Value:
-        return sum(value * value for value in values)
+        return values[0] * values[0] if len(values) == 1 else sum(value * value for value in values)
+
+    def _fold_numbers(self, numbers: list[Value]) -> Piece:
+        return math.sqrt(self.total(numbers))
 
     def _fold(self, stacked: Tensor) -> Tensor:
         return torch.linalg.vector_norm(stacked, dim=0)
@@ -85,8 +98,14 @@ class Squares(Sum):
 class AbsMax(Max):
     """Numbers of either sign, which arrive as the largest magnitude."""
 
+    __slots__ = ()
+
     def total(self, values: list[Value]) -> Value:
-        return max(map(abs, values), key=lambda value: (value != value, value))  # NaN is the largest
+        top = abs(values[0])
+        for value in map(abs, values[1:]):
+            if value > top or value != value:  # NaN is the largest
+                top = value
+        return top
 
     def _fold(self, stacked: Tensor) -> Tensor:
         return stacked.abs().amax(0)
@@ -122,14 +141,7 @@ class Slot(NamedTuple):
     site: str
 
 
-class Total(NamedTuple):
-    """A part on the host."""
-
-    op: str
-    value: Value
-
-
-Totals = dict[Slot, dict[str, Total]]
+Totals = dict[Slot, dict[str, Value]]  # the parts, on the host
 
 
 class Partials(dict[Slot, dict[str, Part]]):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .moments import blocks, flat, real
+from .memory import blocks, flat, real
 from .parts import Max, Part, Partials, Reducer, Slot, Totals, wide_dtype
 
 
@@ -40,8 +40,8 @@ class Running:
         self._moments = torch.zeros(0, 3, device=device, dtype=wide_dtype(device))  # count, mean, squared deviations
         self._least = self._moments.clone()
 
-    def add(self, spreads: Mapping[str, Tensor], counts: Tensor | None = None) -> None:
-        """Take one step's vectors, unless `counts`, a flag on the device, is false."""
+    def add(self, spreads: Mapping[str, Tensor], counts: Tensor | bool = True) -> None:
+        """Take one step's vectors, unless `counts`, which may be a flag on the device, is false."""
         for name in spreads:
             self._rows.setdefault(name, len(self._rows))
         if new := len(self._rows) - len(self._moments):
@@ -50,8 +50,7 @@ class Running:
         absent = self._least.new_full((4,), -1.0)  # no mean magnitude is negative
         table = torch.stack([spreads.get(name, absent) for name in self._rows])
         value, present = table[:, 0], table[:, :1] != -1
-        if counts is not None:
-            present &= counts.to(present.device)
+        present &= counts.to(present.device) if isinstance(counts, Tensor) else counts
         count, mean, deviations = self._moments.unbind(1)
         moved = mean + (value - mean) / (count + 1)
         after = torch.stack([count + 1, moved, deviations + (value - mean) * (value - moved)], 1)
@@ -68,7 +67,7 @@ def describe(totals: Totals) -> dict[str, dict[str, float]]:
     """By name: mean and (population) standard deviation of the mean magnitude, and the extremes."""
     found = {}
     for slot, fields in totals.items():
-        count, mean, deviations, low, negated, least = map(float, fields["row"].value)
+        count, mean, deviations, low, negated, least = map(float, fields["row"])
         if count:
             found[slot.site] = {
                 "mean": mean,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .moments import blocks, real
+from .memory import blocks, real
 from .parts import Part, Reducer, Sum, Value, wide_dtype
 
 

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from . import kernels
 from .attention import positions
-from .moments import blocks, flat, real
+from .memory import blocks, flat, real
 from .parts import AbsMax, Part, Reducer, Sum, Value
 
 _TOKENS = 32  # positions per sequence at which log Z is taken; a vocabulary is wide
 
 
 def _input(x: Tensor) -> dict[str, Part]:
-    return {"absmax": AbsMax(*flat(real(x)).aminmax())}
+    x = real(x)
+    return {"absmax": AbsMax(kernels.moments(x)[2]) if kernels.can_read(x) else AbsMax(*flat(x).aminmax())}
 
 
 def _finish_input(totals: Mapping[str, Value]) -> dict[str, Value]:
-    return {} if np.isfinite(totals["absmax"]) else {"input_nonfinite": 1.0}
+    return {} if math.isfinite(totals["absmax"]) else {"input_nonfinite": 1.0}
 
 
 def gain_parts(given: Mapping[str, Part], returned: Mapping[str, Part]) -> dict[str, Part]:
@@ -33,7 +35,7 @@ def gain_parts(given: Mapping[str, Part], returned: Mapping[str, Part]) -> dict[
 
 def _finish_gain(totals: Mapping[str, Value]) -> dict[str, Value]:
     given, returned = (totals[f"{side} squares"] / totals[f"{side} count"] for side in ("in", "out"))
-    return {"block_gain": np.sqrt(returned / given)} if given != 0 else {}
+    return {"block_gain": (returned / given) ** 0.5} if given != 0 else {}
 
 
 def _log_z(logits: Tensor) -> dict[str, Part]:

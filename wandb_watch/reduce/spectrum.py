@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .moments import norms
+from .moments import tensor_norms
 from .parts import Max, Part, Reducer, Squares, Value
 
 _DIRECTIONS = 48  # the result is exact for a matrix with a side this short
@@ -20,7 +20,7 @@ def spectrum(weight: Tensor) -> dict[str, Part]:
     matrix = weight.flatten(1)
     matrix = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
     matrix = matrix if len(matrix) >= matrix.shape[1] else matrix.T
-    (norm,) = norms([matrix])
+    (norm,) = tensor_norms([matrix])
     matrix = matrix / norm.clamp(min=1e-37).to(matrix.dtype)
     side = matrix.shape[1]
     if side > _DIRECTIONS:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .parts import Partials, Total, Totals, Value, wide_dtype
+from .parts import Partials, Slot, Totals, wide_dtype
 
 
 class HostCopy:
@@ -53,7 +53,7 @@ class Transfer:
         for parts in partials.values():
             for part in parts.values():
                 for piece in part.pieces:
-                    if isinstance(piece, Tensor):
+                    if type(piece) not in (float, int) and isinstance(piece, Tensor):  # the first test is quicker
                         kinds = groups.setdefault(piece.device, {})
                         kinds.setdefault((piece.dtype, piece.ndim == 0), {})[id(piece)] = piece
         self._places: dict[int, tuple[int, int | slice]] = {}
@@ -83,18 +83,23 @@ class Transfer:
         with self._lock:
             if self._totals is None:
                 self._totals = self._unpack([copy.array() for copy in self._copies])
-                self._partials = Partials()
             return self._totals
 
-    def _unpack(self, arrays: list[np.ndarray]) -> Totals:
-        def value(piece: Tensor | float) -> Value:
-            if not isinstance(piece, Tensor):
-                return np.float64(piece)
-            number, place = self._places[id(piece)]
-            return arrays[number][place]
+    def op(self, slot: Slot, name: str) -> str:
+        """How this total merges with another process's."""
+        return self._partials[slot][name].op
 
+    def _unpack(self, arrays: list[np.ndarray]) -> Totals:
+        arrived = {identity: arrays[number][place] for identity, (number, place) in self._places.items()}
+        number = np.float64  # which, unlike a float, divides by zero
+
+        totals: Totals = {}
         with np.errstate(all="ignore"):
-            return {
-                slot: {name: Total(p.op, p.total([value(x) for x in p.pieces])) for name, p in parts.items()}
-                for slot, parts in self._partials.items()
-            }
+            for slot, parts in self._partials.items():
+                fields = totals[slot] = {}
+                for name, part in parts.items():
+                    values = []
+                    for piece in part.pieces:
+                        values.append(arrived[id(piece)] if id(piece) in arrived else number(piece))
+                    fields[name] = part.total(values)
+        return totals

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..record.keys import escape
-from .moments import blocks, real
+from . import kernels
+from .memory import blocks, real
 from .parts import COMBINE, Max, Min, Part, Reducer, Sum, Value
 from .splits import Layout
 
@@ -45,31 +46,39 @@ GATE = Kind("gate")  # a value on its way into a one-sided activation
 
 def unit_parts(x: Tensor, kind: Kind, axis: int = -1, source: str = "") -> dict[str, Part]:
     """Each unit's extremes and summed magnitude. Units of another width or `source` are kept apart."""
-    if x.stride(axis) == 1:  # channels-last, which would otherwise be copied
+    if axis != -1 and x.stride(axis) == 1:  # channels-last, which would otherwise be copied
         x, axis = x.movedim(axis, -1), -1
     axis %= x.ndim
     width = x.shape[axis]
     inner = math.prod(x.shape[axis + 1 :])
-    x = real(x).reshape(-1, width, inner) if inner > 1 else real(x).reshape(-1, width)
+    x = real(x).reshape(-1, width, inner)
+    group = f"{width}:{source}"
+    if kernels.can_read(x) and not kind.reach:
+        high, mass = kernels.units(x, positive=kind is GATE)
+        return {f"high:{group}": Max(*high), f"mass:{group}": Sum(*mass)}
+    return {f"{name}:{group}": part for name, part in _tensor_parts(x, kind).items()}
+
+
+def _tensor_parts(x: Tensor, kind: Kind) -> dict[str, Part]:
+    """From (row, unit, position) values."""
+    has_positions = x.shape[2] > 1
 
     def per_unit(op: str, block: Tensor, **how: torch.dtype) -> Tensor:
         # Two single-axis reductions are several times faster on the CPU than one over both axes.
-        return getattr(getattr(block, op)(2, **how) if inner > 1 else block, op)(0, **how)
+        return getattr(getattr(block, op)(2, **how) if has_positions else block, op)(0, **how)
 
     sum_as = torch.promote_types(x.dtype, torch.float32)
     high, mass, low, nearest = [], [], [], []
-    for block in blocks(x):
+    for block in blocks(x if has_positions else x.squeeze(2)):
         high.append(per_unit("amax", block))
         size = block.relu() if kind is GATE else block.abs() if kind.signed else block
         mass.append(per_unit("sum", size, dtype=sum_as))
         if kind.reach:
             low.append(per_unit("amin", block))
             nearest.append(per_unit("amin", (block.to(sum_as) - kind.rest).abs_()))
-    group = f"{width}:{source}"
-    parts: dict[str, Part] = {f"high:{group}": Max(*high), f"mass:{group}": Sum(*mass)}
+    parts: dict[str, Part] = {"high": Max(*high), "mass": Sum(*mass)}
     if kind.reach:
-        parts[f"low:{group}"], parts[f"nearest:{group}"] = Min(*low), Min(*nearest)
-        parts[f"rows:{group}"] = Sum(x.numel() // width)
+        parts.update(low=Min(*low), nearest=Min(*nearest), rows=Sum(len(x) * x.shape[2]))
     return parts
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .moments import batches, norms, real
-from .parts import Max, Part, Reducer, Squares, Sum, Totals, Value
+from .memory import batches, real
+from .moments import norms
+from .parts import Max, Part, Piece, Reducer, Squares, Sum, Totals, Value
 
 
 def strides_within(tensors: Sequence[Tensor], budget: int) -> list[int]:
@@ -53,19 +54,19 @@ def drops(old: Sequence[Tensor], new: Sequence[Tensor]) -> Iterator[Tensor]:
     return (x if x.element_size() > 2 else x.float() - y.float() for x, y in zip(old, new, strict=True))
 
 
-def update_parts(before: Tensor, change: Tensor, stride: int) -> dict[str, Part]:
+def update_parts(before: Piece, change: Piece, stride: int) -> dict[str, Part]:
     """From the norms of every `stride`-th element of a weight and of its change."""
     return {"before": Squares(before), "change": Squares(change), "stride": Max(stride)}
 
 
 def _finish_update(totals: Mapping[str, Value]) -> dict[str, Value]:
-    return {"update_ratio": np.sqrt(totals["change"] / totals["before"])} if totals["before"] != 0 else {}
+    return {"update_ratio": (totals["change"] / totals["before"]) ** 0.5} if totals["before"] != 0 else {}
 
 
 def overall_ratio(totals: Totals) -> float | None:
     """The change of all the weights together over their norm. The worst would be a bias that starts at zero."""
     measured = [fields for slot, fields in totals.items() if slot.reducer == UPDATE.name]
-    before, change = (sum(f[name].value * f["stride"].value for f in measured) for name in ("before", "change"))
+    before, change = (sum(f[name] * f["stride"] for f in measured) for name in ("before", "change"))
     return float(np.sqrt(change / before)) if before != 0 else None
 
 

@@ -1,6 +1,9 @@
-"""The watchers that are compared. Each is a context in which `step(number)` trains a shared model once."""
+"""The watchers that are compared. Each is a context that gives a function, which trains its `Job` for one step."""
 
+import copy
+import itertools
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import wandb
@@ -8,20 +11,30 @@ from torch_module_monitor import ModuleMonitor
 
 import wandb_watch
 from wandb_watch.options import DEFAULT_LOG
+from wandb_watch.reduce import kernels
+
+NEVER = 10**6
 
 
 class Job:
-    def __init__(self, model, loss, compiled=False):
-        self.model, self.loss = model, loss
+    def __init__(self, model, loss, compiled=False, run=None):
+        self.model, self.loss, self.run = model, loss, run or wandb.run
         self.call = torch.compile(model) if compiled else model
         self.optimizer = torch.optim.AdamW(model.parameters(), 1e-5, foreach=True)
 
+    def twin(self, compiled=False, run=None):
+        """A job with modules of its own, to hook, but the same memory for weights and optimizer state."""
+        aliases = {id(p): torch.nn.Parameter(p.data) for p in self.model.parameters()}
+        twin = Job(copy.deepcopy(self.model, dict(aliases)), self.loss, compiled, run)
+        twin.optimizer.state.update({aliases[id(p)]: self.optimizer.state[p] for p in self.model.parameters()})
+        return twin
+
     def step(self, after_backward=lambda: None, row=dict):
-        self.optimizer.zero_grad()
         self.loss(self.call).backward()
         after_backward()
         self.optimizer.step()
-        wandb.log({"step": 0, **row()})
+        self.optimizer.zero_grad()
+        self.run.log({"step": 0, **row()})
 
 
 @contextmanager
@@ -29,11 +42,33 @@ def bare(job):
     yield job.step
 
 
-def ours(log_freq, **options):
+def _watch(job, **options):
+    return wandb_watch.watch(job.model, NEVER, run=job.run, attach_report=False, strict=True, **options)
+
+
+def sampled(native=kernels.native, **options):
+    """Each step pays for putting the hooks on and taking them off, as a sample among unsampled steps does."""
+
     @contextmanager
     def arm(job):
-        with wandb_watch.watch(job.model, log_freq, attach_report=False, strict=True, **options) as watcher:
-            watcher.load_state_dict({"step": 0})
+        due = itertools.count(0, NEVER)
+
+        def step():
+            with mock.patch.object(kernels, "native", native):
+                watcher.load_state_dict({"step": next(due)})
+                job.step()
+
+        with _watch(job, **options) as watcher:
+            yield step
+        assert len(watcher.record.steps) == next(due) // NEVER
+
+    return arm
+
+
+def between(**options):
+    @contextmanager
+    def arm(job):
+        with _watch(job, **options):
             yield job.step
 
     return arm
@@ -41,6 +76,7 @@ def ours(log_freq, **options):
 
 @contextmanager
 def wandb_watch_all(job):
+    job.run = wandb.run  # its hooks log to no other
     wandb.watch(job.model, log="all", log_freq=1)
     yield job.step
     wandb.unwatch(job.model)
@@ -49,14 +85,13 @@ def wandb_watch_all(job):
 @contextmanager
 def module_monitor(job):
     """Norms of activations, weights and gradients, and activation maxima."""
-    hooks = {module: set(module._forward_hooks) for module in job.model.modules()}
     monitor = ModuleMonitor(monitor_step_fn=lambda step: True)
     monitor.add_activation_metric("l2", lambda x: torch.linalg.vector_norm(x, dim=-1))
     monitor.add_activation_metric("max", lambda x: x.abs().amax(-1))
     monitor.add_parameter_metric("l2", torch.linalg.vector_norm)
     monitor.add_gradient_metric("l2", torch.linalg.vector_norm)
     monitor.set_module(job.model)
-    steps = iter(range(10**9))
+    steps = itertools.count()
 
     def measure():
         monitor.after_micro_batch()
@@ -68,9 +103,6 @@ def module_monitor(job):
         job.step(measure, lambda: (monitor.end_step(), monitor.get_step_metrics())[1])
 
     yield step
-    for module, before in hooks.items():
-        for key in set(module._forward_hooks) - before:
-            del module._forward_hooks[key]
 
 
 @contextmanager
@@ -101,21 +133,18 @@ def item_hooks(job):
         changes = {name: (p.detach() - old[name]).norm() / old[name].norm() for name, p in job.model.named_parameters()}
         return {**row, **{f"{name}/update": ratio.item() for name, ratio in changes.items()}}
 
-    handles = [
+    for name, module in job.model.named_modules():
         module.register_forward_hook(lambda module, args, x, name=name: on_output(name, module, x))
-        for name, module in job.model.named_modules()
-    ]
     yield lambda: job.step(before, after)
-    for handle in handles:
-        handle.remove()
 
 
 OURS = {
     "bare (control)": bare,
-    "sampled step": ours(1),
-    "sampled step, no attention": ours(1, log=[name for name in DEFAULT_LOG if name != "attention"]),
-    "step between samples": ours(10**6),
-    "step between samples, sentinel=False": ours(10**6, sentinel=False),
+    "sampled step": sampled(),
+    "sampled step, no attention": sampled(log=[name for name in DEFAULT_LOG if name != "attention"]),
+    "sampled step, no compiled kernels": sampled(native=None),
+    "step between samples": between(),
+    "step between samples, sentinel=False": between(sentinel=False),
 }
 # Hooks that are added to compiled code are ignored, so the peers would measure nothing there.
 PEERS = {

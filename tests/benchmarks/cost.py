@@ -2,9 +2,9 @@
 
 import logging
 import random
-import statistics
 import tempfile
 import time
+from contextlib import ExitStack
 
 import click
 import numpy as np
@@ -18,49 +18,60 @@ from .arms import OURS, PEERS, Job, bare
 from .models import MODELS, gpt, tiny_layers
 
 MODES = ("eager", "compiled")
+WARM_UP = 4  # rounds that compile, define keys and fill the allocator
 
 
-def seconds(arm, job, repeats=1):
-    """One step's time, after two that set the arm up and define its keys."""
-    wait = torch.cuda.synchronize if next(job.model.parameters()).is_cuda else lambda: None
-    with arm(job) as step:
+def seconds(step, repeats=1):
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
         step()
-        step()
-        wait()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            step()
-        wait()
-        return (time.perf_counter() - start) / repeats
+    wait()
+    return (time.perf_counter() - start) / repeats
 
 
-def interval(ratios):
-    """The median, and its 95% bootstrap interval."""
+def offline_run(folder, **how):
+    return wandb.init(dir=folder, mode="offline", settings={"silent": True, "console": "off"}, **how)
+
+
+def interleaved(job, arms, rounds, folder, compiled=False, repeats=1):
+    """Each arm's times. It has modules and a run of its own, so that it pays for no other's hooks or rows."""
+    with ExitStack() as stack:
+        steps = {}
+        for name, arm in {"bare": bare, **arms}.items():
+            run = stack.enter_context(offline_run(folder, reinit="create_new"))
+            steps[name] = stack.enter_context(arm(job.twin(compiled, run)))
+        times, order = {name: [] for name in steps}, random.Random(0)
+        for _ in range(WARM_UP + rounds):
+            for name in order.sample(list(steps), len(steps)):
+                times[name].append(seconds(steps[name], repeats))
+    return {name: np.array(each[WARM_UP:]) for name, each in times.items()}
+
+
+def interval(times, base):
+    """The median of the rounds' ratios with its 95% bootstrap interval; and the ratio of the sums, with every pause."""
+    ratios = times / base
     medians = np.median(np.random.default_rng(0).choice(ratios, (2000, len(ratios))), axis=1)
-    return "{:.3f} ({:.3f} to {:.3f})".format(np.median(ratios), *np.percentile(medians, [2.5, 97.5]))
+    low, high = np.percentile(medians, [2.5, 97.5])
+    return f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f})   in sum {times.sum() / base.sum():.3f}"
 
 
-def compare(job, arms, rounds, repeats):
-    arms = {"bare": bare, **arms}
-    times, order = {name: [] for name in arms}, random.Random(0)
-    for _ in range(rounds + 1):  # the first round compiles
-        for name in order.sample(list(arms), len(arms)):
-            times[name].append(seconds(arms[name], job, repeats))
-    ratios = {name: np.divide(each[1:], times["bare"][1:]) for name, each in times.items() if name != "bare"}
+def show(times):
+    base = times.pop("bare")
     for suffix in ("", ", sentinel=False"):
-        ratios[f"run at log_freq=100{suffix}"] = (
-            0.01 * ratios["sampled step"] + 0.99 * ratios[f"step between samples{suffix}"]
+        times[f"run at log_freq=100{suffix}"] = (
+            0.01 * times["sampled step"] + 0.99 * times[f"step between samples{suffix}"]
         )
-    print(f"  bare step: {1000 * statistics.median(times['bare']):.1f} ms")
-    for name, each in ratios.items():
-        print(f"  {name:40} {interval(each)}", flush=True)
+    print(f"  bare step: {1000 * np.median(base):.1f} ms")
+    for name, each in times.items():
+        print(f"  {name:40} {interval(each, base)}", flush=True)
 
 
 def peak_bytes(arm, job):
     """The most tensor memory in use during a step, with the weights and the optimizer's state."""
     with arm(job) as step:
         step()
-        job.optimizer.zero_grad()
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
             step()
     events = sorted(
@@ -69,14 +80,15 @@ def peak_bytes(arm, job):
     return max(np.cumsum([size for _, size in events])) + 3 * sum(p.nbytes for p in job.model.parameters())
 
 
-def scaling():
-    def extra(job):
-        return statistics.median(seconds(OURS["sampled step"], job) - seconds(bare, job) for _ in range(5))
+def scaling(folder):
+    def extra(**size):
+        times = interleaved(Job(*gpt("cpu", **size)), {"ours": OURS["sampled step"]}, 15, folder)
+        return np.median(times["ours"] - times["bare"])
 
     base = {"depth": 2, "batch": 4, "length": 64}
-    small = extra(Job(*gpt("cpu", **base)))
+    small = extra(**base)
     for name, size in base.items():
-        print(f"10 x the {name}: {extra(Job(*gpt('cpu', **{**base, name: 10 * size}))) / small:.1f} x the extra time")
+        print(f"10 x the {name}: {extra(**{**base, name: 10 * size}) / small:.1f} x the extra time")
     job, spent = Job(*tiny_layers("cpu", 2)), []
     for steps in (500, 5000):
         with wandb_watch.watch(job.model, 10, attach_report=False):
@@ -116,17 +128,15 @@ def main(models, modes, rounds, peers):
     logging.getLogger("wandb_watch").setLevel(logging.ERROR)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     modes = modes or (*MODES, "scaling", "own-time")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        wandb.init(dir=folder, mode="offline", settings={"silent": True, "console": "off"}),
-    ):
+    with tempfile.TemporaryDirectory() as folder, offline_run(folder):
         for name in models or list(MODELS)[: 5 if device == "cuda" else 3]:
             for mode in [mode for mode in modes if mode in MODES]:
                 print(f"{name}, {mode}, {device}")
                 arms = {**OURS, **PEERS} if peers and mode == "eager" else OURS
-                compare(Job(*MODELS[name](device), mode == "compiled"), arms, rounds, 5 if device == "cuda" else 1)
+                job, repeats = Job(*MODELS[name](device)), 5 if device == "cuda" else 1
+                show(interleaved(job, arms, rounds, folder, mode == "compiled", repeats))
         if "scaling" in modes:
-            scaling()
+            scaling(folder)
         if "own-time" in modes:
             own_time(Job(*gpt(device)))
 

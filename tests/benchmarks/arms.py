@@ -46,7 +46,7 @@ def _watch(job, **options):
     return wandb_watch.watch(job.model, NEVER, run=job.run, attach_report=False, strict=True, **options)
 
 
-def sampled(native=kernels.native, **options):
+def sampled(**options):
     """Each step pays for putting the hooks on and taking them off, as a sample among unsampled steps does."""
 
     @contextmanager
@@ -54,15 +54,20 @@ def sampled(native=kernels.native, **options):
         due = itertools.count(0, NEVER)
 
         def step():
-            with mock.patch.object(kernels, "native", native):
-                watcher.load_state_dict({"step": next(due)})
-                job.step()
+            watcher.load_state_dict({"step": next(due)})
+            job.step()
 
         with _watch(job, **options) as watcher:
             yield step
         assert len(watcher.record.steps) == next(due) // NEVER
 
     return arm
+
+
+@contextmanager
+def sampled_without_kernels(job):
+    with sampled()(job) as step:
+        yield mock.patch.object(kernels, "native", None)(step)
 
 
 def between(**options):
@@ -142,7 +147,7 @@ OURS = {
     "bare (control)": bare,
     "sampled step": sampled(),
     "sampled step, no attention": sampled(log=[name for name in DEFAULT_LOG if name != "attention"]),
-    "sampled step, no compiled kernels": sampled(native=None),
+    "sampled step, no compiled kernels": sampled_without_kernels,
     "step between samples": between(),
     "step between samples, sentinel=False": between(sentinel=False),
 }

@@ -89,7 +89,7 @@ class Activations:
             call.given = known.get("activ") or None
         measured = next((parts for parts in known.values() if "absmax" in parts), None)
         if measured:
-            self._meter.add(call.into, signals.INPUT, site.name, {"absmax": measured["absmax"]})
+            self._meter.add(call.into, signals.INPUT, site.name, signals.input_parts(measured))
         elif (x := dense(given)) is not None:
             self._once(call, signals.INPUT, x, known)
 

@@ -56,11 +56,23 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return _disable_dynamo(function)
 
 
+def _skip(function: Any, with_callees: bool) -> bool:
+    """Have torch.compile pass over `function` when it is called. False if this torch cannot."""
+    if not hasattr(_frames, "set_code_exec_strategy"):
+        return False
+    action = _frames._FrameAction
+    strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    return True
+
+
+def never_entered(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A quicker `never_compiled`, for a function that no traced code calls."""
+    return function if _skip(function, with_callees=True) else never_compiled(function)
+
+
 def only_inlined(function: Any) -> Any:
     """Let torch.compile trace `function` as part of its caller, but never as a graph of its own."""
-    if hasattr(_frames, "set_code_exec_strategy"):
-        action = _frames._FrameAction
-        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
-    elif hasattr(_frames, "skip_code"):
+    if not _skip(function, with_callees=False) and hasattr(_frames, "skip_code"):
         _frames.skip_code(function.__code__)
     return function

@@ -22,18 +22,17 @@ try:
 except ImportError:
     native = None
 
-_EXACT_AS_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
+_SIZES = {torch.float32: 4, torch.bfloat16: 2, torch.float16: 2}  # of the types that float32 holds exactly
 
 
 def can_read(x: Tensor) -> bool:
     """Whether the kernels are there, and `x` is plain memory that holds its values."""
-    if native is None or not x.is_cpu or type(x) is not Tensor or x.dtype not in _EXACT_AS_FLOAT32 or x.is_neg():
+    if native is None or not x.is_cpu or type(x) is not Tensor or not (size := _SIZES.get(x.dtype)) or x.is_neg():
         return False
     try:
         address = x.data_ptr()
     except RuntimeError:  # sparse, or a wrapper with no memory of its own
         return False
-    size = x.element_size()
     return address % size == 0 and address > size * x.storage_offset()  # a freed storage begins at 0
 
 

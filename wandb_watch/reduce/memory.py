@@ -10,10 +10,13 @@ from torch import Tensor
 
 CPU_BLOCK = 2**18
 DEVICE_BLOCK = 2**24
+_REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def real(x: Tensor) -> Tensor:
     """The stored values of `x` as real numbers: magnitudes if it is complex, and never densified."""
+    if x.dtype in _REAL and x.layout is torch.strided:
+        return x
     if x.layout != torch.strided:
         x = x.coalesce().values() if x.is_sparse else x.values()
     if x.is_complex():

@@ -144,18 +144,19 @@ class Slot(NamedTuple):
 Totals = dict[Slot, dict[str, Value]]  # the parts, on the host
 
 
-class Partials(dict[Slot, dict[str, Part]]):
+class Partials(dict[Slot, Mapping[str, Part]]):
     """Parts by slot, in the order in which the slots were first measured."""
 
     def add(self, slot: Slot, parts: Mapping[str, Part]) -> None:
         held = self.get(slot)
-        if held is None:
-            self[slot] = dict(parts)
-            return
-        for name, part in parts.items():
-            held[name] = held[name] + part if name in held else part
+        if held is not None:  # a new mapping, since several slots may share the old one
+            parts = {**held, **{name: held[name] + part if name in held else part for name, part in parts.items()}}
+        self[slot] = parts
 
     def merge(self, other: Partials) -> None:
+        if self.keys().isdisjoint(other):
+            self.update(other)
+            return
         for slot, parts in other.items():
             self.add(slot, parts)
 

@@ -21,6 +21,12 @@ def _input(x: Tensor) -> dict[str, Part]:
     return {"absmax": AbsMax(kernels.moments(x)[2]) if kernels.can_read(x) else AbsMax(*flat(x).aminmax())}
 
 
+def input_parts(measured: Mapping[str, Part]) -> dict[str, Part]:
+    """From parts with an `absmax`. Values that are on the host, and finite, leave nothing to report."""
+    absmax = measured["absmax"]
+    return {} if all(type(top) is float and top < math.inf for top in absmax.pieces) else {"absmax": absmax}
+
+
 def _finish_input(totals: Mapping[str, Value]) -> dict[str, Value]:
     return {} if math.isfinite(totals["absmax"]) else {"input_nonfinite": 1.0}
 

@@ -10,7 +10,7 @@ from wandb_watch import WatchWarning
 
 from . import loops
 from .idioms import IDIOMS
-from .support import assert_same_record, gpt, gpt_loss, mlp, rows, same_weights, train, watch
+from .support import assert_same_record, gpt, gpt_loss, mlp, norm, rows, same_weights, train, watch
 from .test_models import MODELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -105,6 +105,13 @@ def test_with_checkpointing_accumulation_scaling_and_validation(checkpointing, i
     with watch(model, loops.LOG_FREQ) as watcher:
         loops.fit(model, [loops.sgd(model.parameters())], micro=2, scaler=64.0, validate=not inside)
     assert_same_record(watcher.record, loops.plain(), ignore=UNSEEN if inside else ())
+
+
+def test_a_compiled_backward_pass():
+    model = torch.nn.Linear(6, 3)
+    with watch(model, 2) as watcher, torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        train(model, 3)
+    assert watcher.record["grad_norm/weight"][2] == pytest.approx(norm(model.weight.grad))
 
 
 def test_on_inductor():

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import wandb
 
 import wandb_watch
@@ -189,3 +190,22 @@ def test_the_record_keeps_what_the_budget_leaves_out(run, said):
     watcher = watch(model, max_keys=100)
     train(model, 2, gpt_loss)
     assert len(logged(run).metrics) <= 100 < 300 < len(watcher.record.keys()) and len(said("max_keys")) == 1
+
+
+def test_the_service_is_asked_for_the_step_once_per_sample(run, monkeypatch):
+    """The question blocks the training thread until the service has caught up."""
+    asked, step = [], type(run).step
+    monkeypatch.setattr(type(run), "step", property(lambda self: (asked.append(1), step.fget(self))[1]))
+    model = mlp()
+    watcher = watch(model, 5)
+    train(model, 19, after=lambda step: run.log({"u": step}))
+    assert len(asked) == len(watcher.record.steps) == 4
+
+
+def test_the_summary_has_the_worst_value_while_the_run_goes_on(run):
+    model = mlp()
+    watcher = watch(model, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    train(model, 9, lambda m, step: m(support.rows(0) / (1 + step)).sum(), optimizer, lambda step: run.log({"u": step}))
+    peaks = watcher.record["watch/activ_absmax"]
+    assert run.summary["watch/activ_absmax"] == peaks[0] > peaks[6]

@@ -45,8 +45,8 @@ class Entries:
         self._spent = 0.0
         self._since = perf_counter()
 
-    def hook(self, function: Callable[..., Any], what: str, traced: bool = True) -> Callable[..., Any]:
-        """`function` as a hook. `what` completes "could not ..." if it fails. `traced`: its caller may be."""
+    def hook(self, function: Callable[..., Any], what: str, frequent: bool = False) -> Callable[..., Any]:
+        """`function` as a hook. `what` completes "could not ..." if it fails."""
 
         def run(*args: Any) -> Any:
             start = perf_counter()
@@ -58,7 +58,7 @@ class Entries:
             finally:
                 self._spent += perf_counter() - start
 
-        return private.never_compiled(run) if traced else private.never_entered(run)
+        return private.never_entered(run) if frequent else private.never_compiled(run)
 
     def overhead(self) -> float:
         """The share of the time since the last call that was spent in hooks."""

@@ -79,7 +79,7 @@ class ForwardProbe:
         self._meter = meter
         self._messages = messages
         self._activations = Activations(plan, options, meter)
-        self._hear = entries.hook(self._on_event, "follow the forward pass", traced=False)
+        self._hear = entries.hook(self._on_event, "follow the forward pass", frequent=True)
         self._hear_gradient = entries.hook(self._on_gradient, "measure the gradient of an activation")
         self._thread = _Thread()
         self._taps: dict[ModuleSite, Tap] = {}

@@ -73,7 +73,7 @@ class GradientProbe:
         self._options = options
         self._meter = meter
         self._messages = messages
-        self._touched = entries.hook(self._on_accumulated, "follow the backward pass")
+        self._touched = self._parameter_hook(entries.hook(self._on_accumulated, "follow the backward pass"))
         self._ended = entries.hook(self._on_backward_end, "read the gradients")
         self._resumed = entries.hook(self._await_end, "follow the backward pass")
         self._last_task = -1
@@ -110,7 +110,17 @@ class GradientProbe:
                 handle = parameter.register_post_accumulate_grad_hook(partial(self._touched, name))
                 self._handles[name] = (id(parameter), handle)
 
-    def _on_accumulated(self, name: str, parameter: Tensor) -> None:
+    def _parameter_hook(self, guarded: Callable[[str], None]) -> Callable[[str, Tensor], None]:
+        def touched(name: str, parameter: Tensor) -> None:
+            # After the first parameter of a pass there is nothing to do that could fail.
+            if private.graph_task_id() in self._queued and not self.deaf:
+                self._reached.append(name)
+            else:
+                guarded(name)
+
+        return private.never_entered(touched)
+
+    def _on_accumulated(self, name: str) -> None:
         if not self.deaf:
             self._await_end()
             self._reached.append(name)

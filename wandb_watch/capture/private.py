@@ -66,9 +66,12 @@ def _skip(function: Any, with_callees: bool) -> bool:
     return True
 
 
-def never_entered(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A quicker `never_compiled`, for a function that no traced code calls."""
-    return function if _skip(function, with_callees=True) else never_compiled(function)
+def never_entered(function: Any) -> Callable[..., Any]:
+    """A quicker `never_compiled`, for the hooks of every module and parameter: it marks, and does not wrap."""
+    if not _skip(function, with_callees=True):
+        return never_compiled(function)
+    function._torchdynamo_disable = True  # a caller that is being traced breaks its graph there
+    return function
 
 
 def only_inlined(function: Any) -> Any:

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 from ..record.keys import ROOT, block_of, parent_of
@@ -96,7 +97,8 @@ def holder(parameters: Collection[str]) -> str:
     return ".".join(common) or ROOT
 
 
-def matrices(sample: View) -> dict[str, float]:
+@lru_cache(maxsize=1)  # several rules ask about each sample
+def matrices(sample: View) -> Mapping[str, float]:
     """The number of elements of each weight that is not a bias or tiny, from its norm and its RMS."""
     sizes = {}
     for kind in ("grad", "weight"):

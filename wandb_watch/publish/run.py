@@ -58,6 +58,7 @@ class Publisher:
         self._pending: Row | None = None  # what we have in the uncommitted row
         self._pending_at: int | None = None
         self._polled_at: int | None = None
+        self._summary_is_due = False
         # Shared mode has no step of its own to disturb, and none to read.
         self._shared = getattr(run.settings, "mode", None) == "shared"
         self.hears_finish = private.call_before_finish(run, self.finish)
@@ -84,12 +85,12 @@ class Publisher:
     def poll(self) -> None:
         """Publish what can be published now."""
         self._announce_findings()
-        if self._pending is not None and self._was_committed():
-            self._pending = None
-            self._update_summary()  # the commit has put the row's own values there
-        for feed in self.feeds:
-            if feed.waiting == 1 or (feed.waiting and not feed.ended):  # a last backlog is published whole
-                self._offer(feed)
+        # A last backlog is published whole.
+        ready = [feed for feed in self.feeds if feed.waiting == 1 or (feed.waiting and not feed.ended)]
+        step = None if self._pending is None else self._follow_commits(must_know=bool(ready))
+        for feed in ready:
+            self._offer(feed, step)
+            step = None
 
     def make_way(self, feed: Feed) -> None:
         """A new sample is about to join `feed`."""
@@ -111,21 +112,29 @@ class Publisher:
             # The table is whole each time, so it may take the place of one that is still pending.
             self.run.log(table([finding for feed in self.feeds for finding in feed.findings]), commit=False)
 
-    def _was_committed(self) -> bool:
-        commits = private.commits_made(self.run)
+    def _follow_commits(self, must_know: bool) -> int | None:
+        """See what became of the pending row. Gives the run's step if that was asked for, and the row is gone."""
+        commits, step = private.commits_made(self.run), None
         if commits is not None and commits == self._polled_at:
-            return False
-        self._polled_at = commits
-        return self.run.step != self._pending_at
+            return None
+        if must_know or commits is None:  # asking blocks on the service, and the summary can go by the local count
+            self._polled_at, step = commits, self.run.step
+            if step == self._pending_at:
+                return None
+            self._pending = None
+        if self._summary_is_due:  # the commit has put the row's own values there
+            self._summary_is_due = False
+            self._update_summary()
+        return step
 
-    def _offer(self, feed: Feed) -> None:
+    def _offer(self, feed: Feed, step: int | None) -> None:
         always = feed.commit is True or self._shared
         if self._pending is not None and self._pending[STEP] != feed.next_step:
             if feed.commit is False and not always:
                 return
             self._commit()
         self.describe(feed)
-        self._log(feed.take(), commit=always)
+        self._log(feed.take(), always, step)
         self._save(feed, finished=False)
 
     def _commit(self) -> None:
@@ -133,7 +142,8 @@ class Publisher:
             self.run.log({}, commit=True)
         self._pending = None
 
-    def _log(self, row: Row, commit: bool) -> None:
+    def _log(self, row: Row, commit: bool, step: int | None = None) -> None:
+        """`step` is the run's, if that is known."""
         for key in row.keys() - self._defined:
             # One exact name each: overlapping globs, such as a framework's `*`, resolve at random.
             axis = {} if key == STEP else {"step_metric": STEP, "step_sync": False}
@@ -143,7 +153,8 @@ class Publisher:
         if self._pending is not None:
             row = _together(self._pending, row)
         elif not commit:
-            self._pending_at, self._polled_at = self.run.step, private.commits_made(self.run)
+            self._pending_at = self.run.step if step is None else step
+            self._polled_at, self._summary_is_due = private.commits_made(self.run), True
         self.run.log(row, commit=commit)
         self._pending = None if commit else {k: v for k, v in row.items() if k.startswith("watch/")}
         if commit:

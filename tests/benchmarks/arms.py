@@ -147,10 +147,10 @@ OURS = {
     "bare (control)": bare,
     "sampled step": sampled(),
     "sampled step, no attention": sampled(log=[name for name in DEFAULT_LOG if name != "attention"]),
-    "sampled step, no compiled kernels": sampled_without_kernels,
     "step between samples": between(),
     "step between samples, sentinel=False": between(sentinel=False),
 }
+WITHOUT_KERNELS = {"sampled step, without the CPU kernels": sampled_without_kernels}
 # Hooks that are added to compiled code are ignored, so the peers would measure nothing there.
 PEERS = {
     'wandb.watch(log="all")': wandb_watch_all,

@@ -13,8 +13,9 @@ import wandb
 from torch.profiler import ProfilerActivity, profile
 
 import wandb_watch
+from wandb_watch.reduce import kernels
 
-from .arms import OURS, PEERS, Job, bare
+from .arms import OURS, PEERS, WITHOUT_KERNELS, Job, bare
 from .models import MODELS, gpt, tiny_layers
 
 MODES = ("eager", "compiled")
@@ -120,20 +121,26 @@ def own_time(job):
 @click.command()
 @click.option("--model", "models", multiple=True, type=click.Choice(list(MODELS)))
 @click.option("--mode", "modes", multiple=True, type=click.Choice([*MODES, "scaling", "own-time"]))
-@click.option("--rounds", default=30)
+@click.option("--rounds", default=60, show_default=True)
+@click.option("--threads", default=1, show_default=True)
 @click.option("--peers/--no-peers", default=True)
-def main(models, modes, rounds, peers):
+def main(models, modes, rounds, threads, peers):
     """Time each watcher against the bare step, interleaved in shuffled order, logging to an offline run."""
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     logging.getLogger("wandb_watch").setLevel(logging.ERROR)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     modes = modes or (*MODES, "scaling", "own-time")
+    print(f"torch {torch.__version__}, wandb {wandb.__version__}, CPU kernels: {'yes' if kernels.native else 'no'}")
     with tempfile.TemporaryDirectory() as folder, offline_run(folder):
         for name in models or list(MODELS)[: 5 if device == "cuda" else 3]:
             for mode in [mode for mode in modes if mode in MODES]:
-                print(f"{name}, {mode}, {device}")
-                arms = {**OURS, **PEERS} if peers and mode == "eager" else OURS
-                job, repeats = Job(*MODELS[name](device)), 5 if device == "cuda" else 1
+                print(f"{name}, {mode}, {device}", flush=True)
+                arms = dict(OURS)
+                if mode == "eager":
+                    arms |= (WITHOUT_KERNELS if device == "cpu" else {}) | (PEERS if peers else {})
+                # 300 blocks take many minutes to compile, even unwatched.
+                size = {"depth": 50} if (name, mode) == ("tiny_layers", "compiled") else {}
+                job, repeats = Job(*MODELS[name](device, **size)), 5 if device == "cuda" else 1
                 show(interleaved(job, arms, rounds, folder, mode == "compiled", repeats))
         if "scaling" in modes:
             scaling(folder)

@@ -176,6 +176,15 @@ def test_a_run_has_the_same_record_without_them(monkeypatch):
     assert_same_record(*records, rel=1e-5)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_single_unit_and_a_single_parameter_stay_vectors():
+    model = nn.Sequential(nn.Linear(6, 1, bias=False), nn.ReLU())
+    with watch(model, run=False) as watcher:
+        train(model)
+    assert watcher.record["dead_neurons/1"][0] == 0
+    assert watcher.record["watch/grad_norm"][0] == exact(np.linalg.norm(f64(model[0].weight.grad)))
+
+
 def test_a_model_of_mixed_precisions_has_one_gradient_norm():
     model = nn.ModuleList([mlp(), mlp().double()])
     with watch(model, 2) as watcher:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,7 @@ def _heads_in_kernels(logits: Tensor, masked: float) -> tuple[Piece, Piece, Piec
     """Each head's largest logit, summed entropy and number of rows. Fully masked rows do not count."""
     top, entropy = kernels.softmax(logits)
     seen = ~(top <= masked)
-    return top.max((0, 2)), entropy.sum((0, 2), where=seen), seen.sum((0, 2))
+    return top.max((0, 2)), entropy.sum((0, 2), where=seen), seen.sum((0, 2), np.float64)
 
 
 def _heads_in_tensors(logits: Tensor, masked: float) -> tuple[Piece, Piece, Piece]:

@@ -91,8 +91,6 @@ class Transfer:
 
     def _unpack(self, arrays: list[np.ndarray]) -> Totals:
         arrived = {identity: arrays[number][place] for identity, (number, place) in self._places.items()}
-        number = np.float64  # which, unlike a float, divides by zero
-
         totals: Totals = {}
         with np.errstate(all="ignore"):
             for slot, parts in self._partials.items():
@@ -100,6 +98,9 @@ class Transfer:
                 for name, part in parts.items():
                     values = []
                     for piece in part.pieces:
-                        values.append(arrived[id(piece)] if id(piece) in arrived else number(piece))
+                        if id(piece) in arrived:
+                            values.append(arrived[id(piece)])
+                        else:  # numpy's numbers, unlike Python's, divide by zero
+                            values.append(piece if type(piece) is np.ndarray else np.float64(piece))
                     fields[name] = part.total(values)
         return totals

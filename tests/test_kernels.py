@@ -98,23 +98,24 @@ def test_the_distance_refuses_tensors_that_do_not_match():
 
 
 @pytest.mark.parametrize("spread", [0, 0.01, 1, 30, 1e4])
-@pytest.mark.parametrize("length", [1, 7, 128, 20001])
+@pytest.mark.parametrize("length", [1, 7, 128, 20001, 250_000])
 def test_softmax_entropy(spread, length):
     logits = spread * torch.randn(3, 5, length) - 40
     logits[1, :, length // 2 + 1 :] = -math.inf
     v = f64(logits)
     p = np.exp(v - v.max(-1, keepdims=True))
     p /= p.sum(-1, keepdims=True)
-    top, entropy = kernels.softmax(logits)
-    assert top == exact(v.max(-1))
+    top, entropy, log_z = kernels.softmax(logits)
+    assert top == exact(v.max(-1)) and log_z == pytest.approx(np.logaddexp.reduce(v, -1), rel=1e-6)
     assert entropy == pytest.approx(-(p * np.log(p.clip(1e-300))).sum(-1), rel=1e-5, abs=1e-6)
 
 
 def test_softmax_of_rows_that_are_not_finite():
     logits = torch.randn(4, 19)
     logits[0, 3], logits[1, 18], logits[2, 0], logits[3] = math.nan, -math.nan, math.inf, -math.inf
-    top, entropy = kernels.softmax(logits)
-    assert top == exact([math.nan, math.nan, math.inf, -math.inf]) and np.isnan(entropy).all()
+    top, entropy, log_z = kernels.softmax(logits)
+    expected = exact([math.nan, math.nan, math.inf, -math.inf])
+    assert top == expected and log_z == expected and np.isnan(entropy).all()
 
 
 def freed(offset):

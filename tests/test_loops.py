@@ -357,6 +357,14 @@ def test_the_count_continues_from_the_optimizers_state_or_from_a_state_dict():
         restored.load_state_dict({})
 
 
+def test_forward_mode_derivatives_pass_through():
+    model, x = mlp(), rows(0)
+    with watch(model, log="all") as watcher, torch.autograd.forward_ad.dual_level():
+        y, tangent = torch.autograd.forward_ad.unpack_dual(model(torch.autograd.forward_ad.make_dual(x, x)))
+    assert torch.allclose(tangent, torch.func.jvp(mlp(), (x,), (x,))[1])
+    assert watcher.record["activ/_root"][0] == pytest.approx(norm(y))
+
+
 def spoiled(factors):
     return lambda model, step: mlp_loss(model, step) * factors.get(step, 1)
 

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 MISSING: dict[str, str] = {}
 
@@ -37,6 +38,7 @@ function_modes = _find("torch.overrides:_get_current_function_mode_stack", _MODE
 no_autocast = _find("torch:_C._DisableAutocast", "attention is measured in autocast's precision", nullcontext)
 _any_autocast = _find("torch:_C._is_any_autocast_enabled", _SLOWER, lambda: True)
 set_grad_enabled = _find("torch:_C._set_grad_enabled", _SLOWER, torch.set_grad_enabled)
+_has_level = _find("torch.autograd.forward_ad:_current_level", _SLOWER) is not None
 default_store = _find("torch.distributed.distributed_c10d:_get_default_store", "ranks are not merged")
 _disable_dynamo = _find("torch:_disable_dynamo", "watch() takes longer to return", torch.compiler.disable)
 _frames = _find("torch:_C._dynamo.eval_frame", "compiled models get a few more graphs")
@@ -49,6 +51,10 @@ may_autocast = (lambda: True) if torch.backends.mps.is_built() else _any_autocas
 
 def in_backward() -> bool:
     return graph_task_id is not None and graph_task_id() != -1
+
+
+def in_forward_ad() -> bool:
+    return not _has_level or forward_ad._current_level >= 0
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

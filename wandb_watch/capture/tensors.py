@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import private
+
 _DEPTH = 4
 
 
@@ -68,7 +70,8 @@ def local(x: Tensor) -> Tensor | None:
             return None
     if x.is_meta or x.is_nested or not (x.is_floating_point() or x.is_complex()):
         return None
-    return x.detach()
+    # Hooks run without gradients, so a plain tensor needs the costly detach only to shed a tangent.
+    return x if type(x) is Tensor and not private.in_forward_ad() else x.detach()
 
 
 def dense(x: Tensor | None) -> Tensor | None:

@@ -171,8 +171,9 @@ INLINE float exponential(float x) {
 /* Swaps between a float's bits and an integer in the same order. */
 INLINE int32_t ordered(int32_t bits) { return bits ^ ((bits >> 31) & 0x7FFFFFFF); }
 
-/* Each row's largest logit, and the entropy of its softmax. */
-CLONED static void softmax_rows(const float *x, Py_ssize_t rows, Py_ssize_t length, double *tops, double *entropies) {
+/* Each row's largest logit, then the entropy of each row's softmax, then each row's log Z. */
+CLONED static void softmax_rows(const float *x, Py_ssize_t rows, Py_ssize_t length, double *into) {
+    double *tops = into, *entropies = tops + rows, *log_z = entropies + rows;
     const int32_t farthest = magnitude(60); /* this limit keeps 0 * -inf out of the sum */
     for (Py_ssize_t row = 0; row < rows; row++, x += length) {
         int32_t high = INT32_MIN, largest = 0;
@@ -192,6 +193,7 @@ CLONED static void softmax_rows(const float *x, Py_ssize_t rows, Py_ssize_t leng
         }
         tops[row] = top;
         entropies[row] = isfinite(top) ? log(total) + (double)weighted / total : NAN;
+        log_z[row] = top + log(total);
     }
 }
 
@@ -267,12 +269,12 @@ static PyObject *softmax(PyObject *module, PyObject *args) {
     const float *data;
     Py_ssize_t rows, length;
     if (!PyArg_ParseTuple(args, "O&nn", address, &data, &rows, &length)) return NULL;
-    double *found = calloc(2 * rows, sizeof(double));
+    double *found = calloc(3 * rows, sizeof(double));
     if (!found) return PyErr_NoMemory();
     PyThreadState *state = unlock(rows * length);
-    softmax_rows(data, rows, length, found, found + rows);
+    softmax_rows(data, rows, length, found);
     relock(state);
-    PyObject *result = PyBytes_FromStringAndSize((char *)found, 2 * rows * sizeof(double));
+    PyObject *result = PyBytes_FromStringAndSize((char *)found, 3 * rows * sizeof(double));
     free(found);
     return result;
 }
@@ -282,7 +284,7 @@ static PyMethodDef methods[] = {
     {"chunked_moments", chunked_moments, METH_VARARGS, "(address, outer, width, inner) -> the same, squares by unit"},
     {"distance", distance, METH_VARARGS, "(address, address, count) -> L2 norm of the difference"},
     {"units", units, METH_VARARGS, "(address, outer, width, inner, floor) -> float32 maxima, float64 masses"},
-    {"softmax", softmax, METH_VARARGS, "(address, rows, length) -> float64 maxima, then entropies"},
+    {"softmax", softmax, METH_VARARGS, "(address, rows, length) -> float64 maxima, entropies and log Z"},
     {NULL, NULL, 0, NULL},
 };
 

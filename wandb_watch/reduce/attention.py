@@ -34,7 +34,7 @@ def _tiles(batch: int, queries: int, per_query: int, on_cpu: bool, bands: int = 
 
 def _heads_in_kernels(logits: Tensor, masked: float) -> tuple[Piece, Piece, Piece]:
     """Each head's largest logit, summed entropy and number of rows. Fully masked rows do not count."""
-    top, entropy = kernels.softmax(logits)
+    top, entropy, _ = kernels.softmax(logits)
     seen = ~(top <= masked)
     return top.max((0, 2)), entropy.sum((0, 2), where=seen), seen.sum((0, 2), np.float64)
 

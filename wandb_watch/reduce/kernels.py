@@ -73,10 +73,10 @@ def units(x: Tensor, positive: bool) -> tuple[list[np.ndarray], list[np.ndarray]
 
 
 def softmax(logits: Tensor) -> np.ndarray:
-    """The largest logit of each row, and the entropy of its softmax, stacked along a new first axis."""
+    """Each row's largest logit, the entropy of its softmax, and its log Z, stacked along a new first axis."""
     logits = logits if _is_ready(logits) else logits.float().contiguous()
     *rows, length = logits.shape
-    return np.frombuffer(native.softmax(logits.data_ptr(), math.prod(rows), length)).reshape(2, *rows)
+    return np.frombuffer(native.softmax(logits.data_ptr(), math.prod(rows), length)).reshape(3, *rows)
 
 
 def distance(a: Tensor, b: Tensor) -> float | None:

@@ -24,7 +24,7 @@ def checked(reducer: Reducer) -> Reducer:
     """A user's reducer, whose parts are checked, and copied in case they are views of the tensor."""
 
     def measure(x: Tensor) -> dict[str, Part]:
-        parts = reducer.partial(x)
+        parts = reducer.partial(x.detach())
         if not isinstance(parts, Mapping) or not all(isinstance(part, Part) for part in parts.values()):
             raise TypeError("`partial` must return a dict of Sum, Max and Min")
         return {name: type(part)(*map(_own_copy, part.pieces)) for name, part in parts.items()}

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import kernels
 from .attention import positions
 from .memory import blocks, flat, real
-from .parts import AbsMax, Part, Reducer, Sum, Value
+from .parts import AbsMax, Part, Piece, Reducer, Sum, Value
 
 _TOKENS = 32  # positions per sequence at which log Z is taken; a vocabulary is wide
 
@@ -48,7 +48,13 @@ def _log_z(logits: Tensor) -> dict[str, Part]:
     if logits.ndim > 2:
         logits = logits[..., positions(logits.shape[-2], _TOKENS), :]
     wide = torch.promote_types(logits.dtype, torch.float32)
-    rows = [block.to(wide).logsumexp(-1).sum() for block in blocks(logits)]
+
+    def summed(block: Tensor) -> Piece:
+        if kernels.can_read(block):
+            return sum(kernels.softmax(block)[2].ravel().tolist())
+        return block.to(wide).logsumexp(-1).sum()
+
+    rows = map(summed, blocks(logits) if logits.ndim > 1 else [logits])
     return {"sum": Sum(*rows), "rows": Sum(logits.numel() // logits.shape[-1])}
 
 

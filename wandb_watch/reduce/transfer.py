@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .parts import Partials, Slot, Totals, wide_dtype
+from .parts import Partials, Slot, Totals, Value, wide_dtype
 
 
 class HostCopy:
@@ -96,7 +96,7 @@ class Transfer:
             for slot, parts in self._partials.items():
                 fields = totals[slot] = {}
                 for name, part in parts.items():
-                    values = []
+                    values: list[Value] = []
                     for piece in part.pieces:
                         if id(piece) in arrived:
                             values.append(arrived[id(piece)])

@@ -98,10 +98,12 @@ def scaling(folder):
                 job.step()
             spent.append(time.perf_counter() - start)
     print(f"10 x the steps: {spent[1] / spent[0]:.1f} x the time")
-    model, _ = tiny_layers("cpu", 3333)
-    start = time.perf_counter()
-    with wandb_watch.watch(model, attach_report=False):
-        print(f"watch() on {len(list(model.modules()))} modules: {time.perf_counter() - start:.2f} s")
+    model, spent = tiny_layers("cpu", 3333)[0], []
+    for _ in range(5):
+        start = time.perf_counter()
+        with wandb_watch.watch(model, attach_report=False):
+            spent.append(time.perf_counter() - start)
+    print(f"watch() on {len(list(model.modules()))} modules: {np.median(spent):.2f} s, at worst {max(spent):.2f} s")
     job = Job(*gpt("cpu"))
     peaks = [peak_bytes(arm, job) for arm in (bare, OURS["sampled step"])]
     print("peak tensor memory: {:.1f} MB bare, {:.1f} MB on a sampled step".format(*np.divide(peaks, 2**20)))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -28,8 +27,10 @@ _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # new in
 
 
 def _cpu_cell() -> Tensor:
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-        return torch.empty(1, dtype=torch.int8, device="cpu")
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return _cpu_cell()
+    return torch.empty(1, dtype=torch.int8, device="cpu")
 
 
 # Every call claims to write to this, which keeps the calls in the graph and in their order.

@@ -133,8 +133,10 @@ def go_last(module: nn.Module) -> None:
 
 
 def attach(module: nn.Module, hooks: Hooks) -> None:
-    fitting = _fitting(module) or _Fitting(module)
-    fitting.remove(module)
+    if fitting := _fitting(module):
+        fitting.remove(module)
+    else:
+        fitting = _Fitting(module)
     fitting.hooks.append(hooks)
     fitting.install(module)
 

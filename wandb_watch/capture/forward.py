@@ -85,6 +85,7 @@ class ForwardProbe:
         self._taps: dict[ModuleSite, Tap] = {}
         self._attached: dict[ModuleSite, Tap] = {}
         self._armed = self._fresh = False
+        self._plan_is_new = True
         self._spy = Spy(*self._channel(None))
 
     def _channel(self, site: ModuleSite | None) -> tuple[Any, compiled.Port]:
@@ -110,7 +111,7 @@ class ForwardProbe:
             self._switch_spy(False)
 
     def _follow_plan(self) -> bool:
-        changed = self._plan.refresh() or not self._taps
+        changed, self._plan_is_new = self._plan_is_new or self._plan.refresh(), False
         if changed:
             self._taps = {}
             self._activations.prepare()

@@ -62,7 +62,7 @@ class Plan:
 
     def refresh(self, first: bool = False) -> bool:
         """True if the plan changed. The `first` time, a split that does not fit is an error."""
-        outline = self._sites.outline()
+        outline = (first and self._sites.last_outline) or self._sites.outline()
         alive = all(site.ref() is not None for site in self.modules)  # or an id may have been reused
         if outline == self._outline and alive:
             return False
@@ -96,14 +96,17 @@ class Plan:
     def _site(self, node: Node, position: int, first: bool) -> ModuleSite:
         module = node.module
         chosen = self._sites.chosen(node.name, node.prefix)
-        named = any(not p.endswith("*") and matches(node.name, p) for p in self._options.include)
-        repeats = roles.repeats_its_input(module)
+        include = self._options.include
+        named = bool(include) and any(not p.endswith("*") and matches(node.name, p) for p in include)
+        repeats = roles.repeats_its_input(type(module))
         measured = chosen and (named or node.parent is None or not repeats)
         site = ModuleSite(node.name, weakref.ref(module), position, chosen, measured, repeats, node.parent is None)
         site.builtin = isinstance(module, torch.jit.ScriptModule)
         if not site.builtin:
-            with self._messages.guard(f"tell what kind of module {node.name} is", topic="kind"):
+            try:  # here and below, `guard` would be a tenth of the time that watch() takes
                 self._find_role(node, site)
+            except Exception as error:
+                self._messages.failed(f"tell what kind of module {node.name} is", error, topic="kind")
         if measured:
             self._find_layout(node, site, first)
         return site
@@ -129,8 +132,10 @@ class Plan:
                 return
         needless = self._options.units_only and layouts.is_attention_projection(node.attribute)
         if node.parent is not None and "activations" in self._options.log and not needless:
-            with self._messages.guard(f"find the layout of {node.name}", topic="layout"):
+            try:
                 site.layout, site.note = layouts.find_layout(node.parent.module, node.attribute, node.module)
+            except Exception as error:
+                self._messages.failed(f"find the layout of {node.name}", error, topic="layout")
             if site.layout is None:
                 self.tell(site)
 

@@ -70,15 +70,21 @@ def unwrap(module: nn.Module) -> tuple[nn.Module, tuple[str, ...]]:
     return module, wrappers
 
 
+@_per_class
+def _named_kind(kind: type) -> Kind | None:
+    return next((_KINDS[name] for name in class_names(kind) if name in _KINDS), None)
+
+
 def activation_kind(module: nn.Module) -> Kind | None:
     if type(module) is nn.Hardtanh:
         low, high = module.min_val, module.max_val
         return Kind(f"hardtanh {low} {high}", rest=(low + high) / 2, reach=(high - low) / 2)
-    return next((_KINDS[name] for name in class_names(type(module)) if name in _KINDS), None)
+    return _named_kind(type(module))
 
 
-def repeats_its_input(module: nn.Module) -> bool:
-    return any(name in _REPEATERS or name.endswith("DropPath") for name in class_names(type(module)))
+@_per_class
+def repeats_its_input(kind: type) -> bool:
+    return any(name in _REPEATERS or name.endswith("DropPath") for name in class_names(kind))
 
 
 @_per_class

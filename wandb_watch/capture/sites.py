@@ -73,7 +73,7 @@ class Sites:
         self.fully_sharded = False
         self.tensor_parallel: list[int] = []
         self._seen: list[tuple[int, str, bool]] = []
-        self._outline: list[Any] = []
+        self.last_outline: list[Any] = []
 
     @property
     def models(self) -> list[nn.Module]:
@@ -134,13 +134,13 @@ class Sites:
         """Look for parameters that were added, replaced, frozen or unfrozen. True if there were any."""
         outline = self.outline()
         alive = all(site.owner() is not None for site in self.parameters)  # or an id may have been reused
-        if outline == self._outline and alive:
+        if outline == self.last_outline and alive:
             return False
         nodes = list(self.walk())
         self.fully_sharded = any(is_fully_sharded(node.module) for node in nodes)
         if in_forward and self.fully_sharded:  # FSDP2 may have put stand-ins in the place of the parameters
             return False
-        self._outline = outline
+        self.last_outline = outline
         found: dict[int, tuple[Node, str, Tensor]] = {}
         for node in nodes:
             for attribute, parameter in node.module._parameters.items():

@@ -365,6 +365,21 @@ def test_forward_mode_derivatives_pass_through():
     assert watcher.record["activ/_root"][0] == pytest.approx(norm(y))
 
 
+def test_overhead_counts_a_samples_own_finishing_and_no_later_ones(monkeypatch):
+    now, seconds = [0.0], iter([0, 6, 0])
+    monkeypatch.setattr("wandb_watch.capture.entries.perf_counter", lambda: now[0])
+
+    def spend(time):
+        now[0] += time
+        return 0.0
+
+    slow = wandb_watch.Reducer("slow", lambda x: {"n": wandb_watch.Sum(1)}, lambda totals: spend(next(seconds)))
+    model = torch.nn.Linear(6, 3)
+    with watch(model, 2, reducers=slow) as watcher:
+        train(model, 5, after=lambda step: spend(1))
+    assert list(watcher.record["watch/overhead"]) == [0, 0.75, 0]
+
+
 def spoiled(factors):
     return lambda model, step: mlp_loss(model, step) * factors.get(step, 1)
 

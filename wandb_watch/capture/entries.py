@@ -43,26 +43,26 @@ class Entries:
     def __init__(self, messages: Messages) -> None:
         self._messages = messages
         self._spent = 0.0
-        self._since = perf_counter()
+        self._since = self._entered = perf_counter()
 
     def hook(self, function: Callable[..., Any], what: str, frequent: bool = False) -> Callable[..., Any]:
         """`function` as a hook. `what` completes "could not ..." if it fails."""
 
         def run(*args: Any) -> Any:
-            start = perf_counter()
+            start = self._entered = perf_counter()
             try:
                 return unobserved(function, *args)
             except Exception as error:
                 self._messages.failed(what, error)
                 return None
             finally:
-                self._spent += perf_counter() - start
+                self._spent += perf_counter() - max(start, self._since)
 
         return private.never_entered(run) if frequent else private.never_compiled(run)
 
     def overhead(self) -> float:
-        """The share of the time since the last call that was spent in hooks."""
+        """The share of the time since the last call that was spent in hooks, the one that calls this included."""
         now = perf_counter()
-        share = self._spent / max(now - self._since, 1e-9)
+        share = (self._spent + now - max(self._entered, self._since)) / max(now - self._since, 1e-9)
         self._spent, self._since = 0.0, now
         return min(share, 1.0)

@@ -121,11 +121,15 @@ def own_time(job):
 
 
 @click.command()
-@click.option("--model", "models", multiple=True, type=click.Choice(list(MODELS)))
-@click.option("--mode", "modes", multiple=True, type=click.Choice([*MODES, "scaling", "own-time"]))
-@click.option("--rounds", default=60, show_default=True)
-@click.option("--threads", default=1, show_default=True)
-@click.option("--peers/--no-peers", default=True)
+@click.option(
+    "--model", "models", multiple=True, type=click.Choice(list(MODELS)), help="All that suit the device by default."
+)
+@click.option(
+    "--mode", "modes", multiple=True, type=click.Choice([*MODES, "scaling", "own-time"]), help="All by default."
+)
+@click.option("--rounds", default=60, show_default=True, help="Timed steps of each arm.")
+@click.option("--threads", default=1, show_default=True, help="torch's CPU threads.")
+@click.option("--peers/--no-peers", default=True, help="Time the other watchers too.")
 def main(models, modes, rounds, threads, peers):
     """Time each watcher against the bare step, interleaved in shuffled order, logging to an offline run."""
     torch.set_num_threads(threads)

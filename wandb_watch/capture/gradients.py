@@ -80,7 +80,7 @@ class GradientProbe:
         self._handles: dict[str, tuple[int, Any]] = {}
         self._anchors: set[str] = set()
         self._queued: set[int] = set()
-        self._reached: list[str] = []
+        self._reached: list[str] = []  # the first and the latest parameter of this pass
         self._detailed = self._on = False
 
     def track(self, detailed: bool, between: bool) -> None:
@@ -114,7 +114,7 @@ class GradientProbe:
         def touched(name: str, parameter: Tensor) -> None:
             # After the first parameter of a pass there is nothing to do that could fail.
             if private.graph_task_id() in self._queued and not self.deaf:
-                self._reached.append(name)
+                self._reached[1:] = [name]
             else:
                 guarded(name)
 
@@ -123,7 +123,7 @@ class GradientProbe:
     def _on_accumulated(self, name: str) -> None:
         if not self.deaf:
             self._await_end()
-            self._reached.append(name)
+            self._reached[1:] = [name]
 
     def output_reached(self) -> None:
         """A backward pass has reached the output of a forward pass."""
@@ -159,7 +159,7 @@ class GradientProbe:
         if changed:
             self.rehook()
         if self._reached or changed:
-            self._anchors.update(self._reached[:1] + self._reached[-1:])
+            self._anchors.update(self._reached)
             self._reached = []
             if not self.late and self._on:
                 self._read()

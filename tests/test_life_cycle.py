@@ -266,6 +266,7 @@ def test_a_failure_in_the_transfer_costs_one_sample(monkeypatch):
     model = mlp()
     watcher = watch(model, strict=False)
     with monkeypatch.context() as patch, pytest.warns(WatchWarning, match="Boom") as caught:
+        patch.setattr("wandb_watch.reduce.kernels.native", None)  # whose results need no transfer
         patch.setattr("wandb_watch.reduce.transfer.HostCopy", explode)
         train(model, 2)
     train(model, 1)

@@ -144,7 +144,7 @@ def main(models, modes, rounds, threads, peers):
                 arms = dict(OURS)
                 if mode == "eager":
                     arms |= (WITHOUT_KERNELS if device == "cpu" else {}) | (PEERS if peers else {})
-                # 300 blocks take many minutes to compile, even unwatched.
+                # 300 blocks take many minutes to compile.
                 size = {"depth": 50} if (name, mode) == ("tiny_layers", "compiled") else {}
                 job, repeats = Job(*MODELS[name](device, **size)), 5 if device == "cuda" else 1
                 show(interleaved(job, arms, rounds, folder, mode == "compiled", repeats))

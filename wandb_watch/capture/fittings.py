@@ -133,10 +133,8 @@ def go_last(module: nn.Module) -> None:
 
 
 def attach(module: nn.Module, hooks: Hooks) -> None:
-    if fitting := _fitting(module):
-        fitting.remove(module)
-    else:
-        fitting = _Fitting(module)
+    fitting = _fitting(module) or _Fitting(module)
+    fitting.remove(module)
     fitting.hooks.append(hooks)
     fitting.install(module)
 

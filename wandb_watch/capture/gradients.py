@@ -73,9 +73,9 @@ class GradientProbe:
         self._options = options
         self._meter = meter
         self._messages = messages
-        self._touched = self._parameter_hook(entries.hook(self._on_accumulated, "follow the backward pass"))
+        self._touched = self._parameter_hook()
         self._ended = entries.hook(self._on_backward_end, "read the gradients")
-        self._resumed = entries.hook(self._await_end, "follow the backward pass")
+        self._follow = entries.hook(self._await_end, "follow the backward pass")
         self._last_task = -1
         self._handles: dict[str, tuple[int, Any]] = {}
         self._anchors: set[str] = set()
@@ -110,20 +110,14 @@ class GradientProbe:
                 handle = parameter.register_post_accumulate_grad_hook(partial(self._touched, name))
                 self._handles[name] = (id(parameter), handle)
 
-    def _parameter_hook(self, guarded: Callable[[str], None]) -> Callable[[str, Tensor], None]:
+    def _parameter_hook(self) -> Callable[[str, Tensor], None]:
         def touched(name: str, parameter: Tensor) -> None:
-            # After the first parameter of a pass there is nothing to do that could fail.
-            if private.graph_task_id() in self._queued and not self.deaf:
+            if not self.deaf:
+                if private.graph_task_id() not in self._queued:  # only this could fail, so only this pays for a guard
+                    self._follow()
                 self._reached[1:] = [name]
-            else:
-                guarded(name)
 
         return private.never_entered(touched)
-
-    def _on_accumulated(self, name: str) -> None:
-        if not self.deaf:
-            self._await_end()
-            self._reached[1:] = [name]
 
     def output_reached(self) -> None:
         """A backward pass has reached the output of a forward pass."""
@@ -152,7 +146,7 @@ class GradientProbe:
         outer = private.autograd_node()
         if outer is not None:  # reentrant checkpointing ran this pass inside a node of the real one
             self._queued.discard(private.graph_task_id())
-            outer.register_hook(self._resumed)
+            outer.register_hook(self._follow)
             return
         self._queued.clear()
         changed = self._detailed and self._sites.refresh_parameters()

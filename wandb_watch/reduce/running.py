@@ -50,7 +50,8 @@ class Running:
         absent = self._least.new_full((4,), -1.0)  # no mean magnitude is negative
         table = torch.stack([spreads.get(name, absent) for name in self._rows])
         value, present = table[:, 0], table[:, :1] != -1
-        present &= counts.to(present.device) if isinstance(counts, Tensor) else counts
+        if counts is not True:
+            present &= counts.to(present.device) if isinstance(counts, Tensor) else counts
         count, mean, deviations = self._moments.unbind(1)
         moved = mean + (value - mean) / (count + 1)
         after = torch.stack([count + 1, moved, deviations + (value - mean) * (value - moved)], 1)

@@ -17,6 +17,7 @@ from wandb_watch.options import DEFAULT_LOG
 
 from . import loops, ranks
 from .support import assert_same_record, mlp, norm, rows, train, watch
+from .test_released import assert_as_released
 
 ON_TWO = (
     "ddp ddp_compiled fsdp zero tensor_parallel skipped_expert rank_0_only rank_0_only_sharded one_rank_stops "
@@ -80,6 +81,11 @@ def test_ddp(two, four):
         assert_merged(result, loops.plain(log="all", clip=0.1), ignore=("update_lost/",))
     assert len(list((two.folder / "ddp").iterdir())) == 1  # only rank 0 writes
     assert not two("ddp", 1).said("no active W&B run") and two("ddp").said("no active W&B run")
+
+
+@pytest.mark.parametrize("scenario", ["ddp", "fsdp", "tensor_parallel"])
+def test_two_ranks_give_the_released_keys_and_values(two, scenario):
+    assert_as_released(two(scenario).record, f"two_ranks_{scenario}")
 
 
 def test_collectives_are_few_and_do_not_grow_with_the_ranks(two, four):

@@ -138,7 +138,7 @@ def main(models, modes, rounds, threads, peers):
     modes = modes or (*MODES, "scaling", "own-time")
     print(f"torch {torch.__version__}, wandb {wandb.__version__}, CPU kernels: {'yes' if kernels.native else 'no'}")
     with tempfile.TemporaryDirectory() as folder, offline_run(folder):
-        for name in models or list(MODELS)[: 5 if device == "cuda" else 3]:
+        for name in models or list(MODELS)[: None if device == "cuda" else 4]:
             for mode in [mode for mode in modes if mode in MODES]:
                 print(f"{name}, {mode}, {device}", flush=True)
                 arms = dict(OURS)

@@ -15,6 +15,12 @@ def gpt(device, depth=4, batch=8, length=128):
     return model.to(device), lambda model: next_token_loss(model, tokens)
 
 
+def narrow_gpt(device):
+    """Its step is nearly all dispatch, as that of a larger model is on a GPU."""
+    model, tokens = GPT(width=48, depth=12, heads=12, context=16), torch.randint(128, (2, 17), device=device)
+    return model.to(device), lambda model: next_token_loss(model, tokens)
+
+
 def resnet(device):
     import transformers as hf
 
@@ -62,4 +68,4 @@ def llama_1b(device):
     return _language_model(hf.LlamaConfig(**sizes), device)
 
 
-MODELS = {build.__name__: build for build in (gpt, resnet, tiny_layers, gpt2_small, llama_1b)}
+MODELS = {build.__name__: build for build in (gpt, narrow_gpt, resnet, tiny_layers, gpt2_small, llama_1b)}

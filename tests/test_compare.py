@@ -20,7 +20,7 @@ from wandb_watch.demo import sweep as demo
 from wandb_watch.record.events import Step
 from wandb_watch.record.format import HEADER, Encoder
 from wandb_watch.record.runfile import BLOCK, find_run_file
-from wandb_watch.record.skim import skim
+from wandb_watch.record.thinned import load_thinned
 from wandb_watch.sweeps import reading, runlog
 from wandb_watch.sweeps.metric import find_metric, usual_goal
 from wandb_watch.sweeps.workspace import sweep_section
@@ -257,7 +257,7 @@ def test_runs_of_different_depth_length_and_log_freq_line_up():
     assert all(layer.parted is None for layer in found.layers[2:]) and len(found.table) == 5
 
 
-def test_parting_by_a_nan_survives_thinning(monkeypatch):
+def test_a_difference_by_a_nan_survives_thinning(monkeypatch):
     monkeypatch.setattr(reading, "_CELLS", 1200)
     broken = made("b", {}, every=1, steps=1000, value=lambda k, s: math.nan if "h.1" in k and s >= 333 else 1.0)
     result = compare([made("a", {}, every=1, steps=1000), broken, made("c", {}, steps=1000), made("d", {}, steps=0)])
@@ -273,7 +273,7 @@ def test_a_spike_survives_in_the_overview_curve():
     assert len(curve.steps) <= 120 and curve.steps[np.argmax(curve.values)] == 777
 
 
-def test_skimming_keeps_every_sample_and_the_peaks_between(tmp_path):
+def test_thinning_keeps_every_sample_and_the_peaks_between(tmp_path):
     norms = np.random.default_rng(0).random(10_000)
     norms[[1234, 7777]] = 50, math.nan
     events = [Step(0, 99.0, skipped=True)]
@@ -281,7 +281,7 @@ def test_skimming_keeps_every_sample_and_the_peaks_between(tmp_path):
         events += [Step(step, norm, carriers={"w": 1.0} if step == 55 else None)]
         events += [Sample(step, {"activ_rms/a": step / 3})] * (step % 100 == 0)
     file = stored(Record(events, {"config": {"lr": 1}}), tmp_path / "a.wwr")
-    whole, thin = load(file), skim(file)
+    whole, thin = load(file), load_thinned(file)
     pd.testing.assert_series_equal(thin["activ_rms/a"], whole["activ_rms/a"])
     kept = thin["watch/grad_norm"]
     np.testing.assert_array_equal(kept, norms[kept.index])
@@ -289,12 +289,12 @@ def test_skimming_keeps_every_sample_and_the_peaks_between(tmp_path):
     assert (thin.config, len(thin.skipped)) == ({"lr": 1}, 1)
 
     file.write_bytes(file.read_bytes()[:-1000])  # killed in the middle of a frame
-    assert skim(file).steps == load(file).steps
+    assert load_thinned(file).steps == load(file).steps
     file.write_bytes(file.read_bytes().replace(np.float64(50).tobytes(), np.float64(51).tobytes()))
     with pytest.warns(WatchWarning, match="up to step 1233"):
-        skim(file)
+        load_thinned(file)
     stored(Record([*events, Step(1200, 0.5)]), file)  # it went back to a checkpoint
-    pd.testing.assert_series_equal(skim(file)["watch/grad_norm"], load(file)["watch/grad_norm"])
+    pd.testing.assert_series_equal(load_thinned(file)["watch/grad_norm"], load(file)["watch/grad_norm"])
 
 
 def test_the_command(sweep, tmp_path):

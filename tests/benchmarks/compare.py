@@ -28,7 +28,7 @@ import wandb
 
 from wandb_watch.record.events import Finding, Sample, Step
 from wandb_watch.record.format import HEADER, Encoder
-from wandb_watch.sweeps.digest import LAYER_STATISTICS, WORST
+from wandb_watch.sweeps.summary import LAYER_STATISTICS, WORST
 
 
 def key_names(count):

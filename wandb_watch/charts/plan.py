@@ -41,8 +41,8 @@ def _chart(panel: Panel, keys: dict[str, dict[str, Key]]) -> Chart | None:
     if panel.kind in ("loss", "findings"):
         return Chart(panel)
     for statistic in panel.statistics:
-        if fitting := [name for name, key in keys.get(statistic, {}).items() if _fits(panel, key)]:
-            return Chart(panel, statistic, by_role(fitting))
+        if suited := [name for name, key in keys.get(statistic, {}).items() if _fits(panel, key)]:
+            return Chart(panel, statistic, by_role(suited))
     return None
 
 

@@ -151,7 +151,7 @@ def _subtitle(record: Record) -> str:
     facts = [f"{_samples(record)} of steps {record.steps[0]:,} to {record.steps[-1]:,}"]
     facts.append(f"{len(record.keys()):,} keys")
     if record.skipped:
-        facts.append(f"{len(record.skipped):,} attempts skipped by the gradient scaler")
+        facts.append(f"{len(record.skipped):,} steps skipped by the gradient scaler")
     return " · ".join(facts)
 
 

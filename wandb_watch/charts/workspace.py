@@ -62,7 +62,7 @@ def save(entity: str, project: str, sections: Sequence[Any], name: str = NAME) -
     """Create our view or replace its sections, and return its address. Its filters and run colours stay."""
     from wandb_workspaces.workspaces.errors import ViewSpecConflictError
 
-    def attempt() -> str:
+    def upload() -> str:
         view = _ours(entity, project, name)
         given = {section.name for section in sections}
         view.sections = [*sections, *(old for old in view.sections if old.name == _SWEEP and _SWEEP not in given)]
@@ -70,9 +70,9 @@ def save(entity: str, project: str, sections: Sequence[Any], name: str = NAME) -
 
     with no_prompt():
         try:
-            return attempt()
+            return upload()
         except ViewSpecConflictError:  # the runs of a sweep all save at about the same time
-            return attempt()
+            return upload()
 
 
 def _main() -> None:

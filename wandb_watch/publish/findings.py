@@ -18,7 +18,7 @@ def announce(run: Any, finding: Finding) -> None:
 
 
 def summarise(findings: Sequence[Finding]) -> dict[str, Any]:
-    """The summary's entries: how many findings are serious, and the first of those."""
+    """The summary's values: how many findings are serious, and the first of those."""
     serious = [finding for finding in findings if finding.serious]
     if not serious:
         return {}

@@ -30,7 +30,7 @@ class Sample:
     """All that was measured on one optimizer step.
 
     `values` is in execution order. `facts` holds lists of sites that share a property, such as
-    `no_gradient`. A `skipped` sample is of an attempt that the gradient scaler threw away.
+    `no_gradient`. A `skipped` sample is of a step that the gradient scaler threw away.
     """
 
     step: int

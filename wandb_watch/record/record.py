@@ -43,7 +43,7 @@ class Record:
 
     @property
     def skipped(self) -> list[Sample | Step]:
-        """One entry for each attempt that a gradient scaler threw away: its sample, if it has one."""
+        """Each step that a gradient scaler threw away: its sample, if it has one."""
         found: list[Sample | Step] = []
         for event in self.events:
             if isinstance(event, Step) and event.skipped:

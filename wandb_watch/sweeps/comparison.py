@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..messages import printable
 from ..record.record import Record
-from .digest import WORST, Digest
+from .difference import Difference, difference
 from .metric import GOALS, usual_goal
-from .parting import Difference, difference
 from .reading import Reading
 from .settings import Margin, distances, margins, shown, swept_among, varying
+from .summary import WORST, RunSummary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,7 @@ class Comparison:
         self.swept = swept_among(self.settings, self.runs, swept)
         self._index = {run.name: i for i, run in enumerate(self.runs)}
 
-    def _rank(self, run: Digest) -> float:
+    def _rank(self, run: RunSummary) -> float:
         if run.metric is None or not math.isfinite(run.metric):
             return math.inf
         return run.metric if self.goal == "minimize" else -run.metric

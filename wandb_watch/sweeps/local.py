@@ -14,9 +14,9 @@ from ..record.format import RecordError, decode
 from ..record.load import join, read_file, record_files
 from ..record.record import Record
 from ..record.runfile import find_run_file
-from ..record.skim import skim
-from .digest import Digest, record_of
+from ..record.thinned import load_thinned
 from .runlog import RunLog
+from .summary import RunSummary, record_of
 
 _RUN_FOLDER = re.compile(r"(?:offline-)?run-(\d+_\d+)-(.+)")
 _DEPTH = 3  # enough for sweep/trial/wandb/run
@@ -26,12 +26,12 @@ class Source(NamedTuple):
     """A run that is yet to be read. `read` takes the number of per-layer values that it may keep."""
 
     where: str
-    read: Callable[[int], Digest]
+    read: Callable[[int], RunSummary]
 
 
 def record_source(record: Record, number: int) -> Source:
     where = str(record.path or f"record {number}")
-    return Source(where, lambda cells: _digest(where, record, _log([record.path] if record.path else []), cells))
+    return Source(where, lambda cells: _summarized(where, record, _log([record.path] if record.path else []), cells))
 
 
 def local_sources(paths: Sequence[Path]) -> Iterator[Source]:
@@ -88,11 +88,11 @@ def _log(places: Sequence[Path]) -> RunLog | None:
     return RunLog(files) if files else None
 
 
-def _read_files(files: list[Path], cells: int) -> Digest:
-    return _digest(str(files[0]), join(map(read_file, files)), None, cells)
+def _read_files(files: list[Path], cells: int) -> RunSummary:
+    return _summarized(str(files[0]), join(map(read_file, files)), None, cells)
 
 
-def _read(places: Sequence[Path], cells: int) -> Digest:
+def _read(places: Sequence[Path], cells: int) -> RunSummary:
     """A resumed run's newest folder holds the whole record, unless it ended before the watcher began."""
     path = places[-1]
     if not path.exists():
@@ -101,29 +101,29 @@ def _read(places: Sequence[Path], cells: int) -> Digest:
         return _read([path.parent], cells)
     recorded = [place for place in places if place.is_file() or record_files(place)]
     if recorded:
-        record = skim(recorded[-1])
+        record = load_thinned(recorded[-1])
         try:
             log = _log(places)
         except (RecordError, OSError) as error:
             Messages().warn(f"{error} The run is compared without its metric.")
             log = None
-        return _digest(str(path), record, log, cells)
+        return _summarized(str(path), record, log, cells)
     log = _log(places)
     if log is None or not log.id:
         raise RecordError(f"{path} holds no wandb_watch record and no W&B run.")
     summary: dict[str, Any] = {}
     history = record_of(log.everything(summary))
-    digest = _digest(str(path), history if history.samples else None, log, cells)
-    digest.add_summary(summary)
-    return digest
+    found = _summarized(str(path), history if history.samples else None, log, cells)
+    found.add_summary(summary)
+    return found
 
 
-def _digest(where: str, record: Record | None, log: RunLog | None, cells: int) -> Digest:
+def _summarized(where: str, record: Record | None, log: RunLog | None, cells: int) -> RunSummary:
     run, config = (record.run, record.config) if record is not None else ({}, {})
     identity = str((log and log.id) or run.get("id") or "")
     name = str(run.get("name") or (log and log.name) or identity or Path(where).name)
     config = {**(log.config if log else {}), **config}  # the record has changes from the middle of the run too
-    digest = Digest(name, identity, where, log.state if log else "unknown", config, log)
+    found = RunSummary(name, identity, where, log.state if log else "unknown", config, log)
     if record is not None:
-        digest.add_record(record, cells)
-    return digest
+        found.add_record(record, cells)
+    return found

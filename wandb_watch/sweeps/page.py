@@ -10,10 +10,10 @@ import numpy as np
 from ..charts.page import Figure, Html, Page, Part, escape, table
 from ..record.keys import GRAD_NORM, UPDATE_RATIO, WORST_OF
 from . import plots
-from .digest import Curve, Digest
-from .parting import FACTOR, LayerDifference
+from .difference import FACTOR, LayerDifference
 from .printing import difference_table, health, worst_table
 from .settings import shown
+from .summary import Curve, RunSummary
 
 if TYPE_CHECKING:
     from .comparison import Comparison
@@ -31,7 +31,7 @@ _LEAST_DEAD = 0.1  # percent; a log axis has no 0
 _SCRIPT = """
 const chooser = document.getElementById("chosen-run");
 if (chooser) {
-  const chart = page.holders.indexOf(document.querySelector("#parting .chart"));
+  const chart = page.holders.indexOf(document.querySelector("#difference .chart"));
   page.draw = (i) => {
     if (i === chart) page.specs[i].params[0].value = Number(chooser.value);
     return page.embed(i, page.specs[i]);
@@ -58,7 +58,7 @@ def sweep_page(comparison: Comparison) -> Page:
         Part("Metric against each setting", _scatters(comparison)),
         Part("Safe and failing settings", _maps(comparison)),
         Part("Curves", _curves(comparison)),
-        Part("A run against its nearest healthy neighbour", _partings(comparison, compared)),
+        Part("A run against its nearest healthy neighbour", _differences(comparison, compared)),
         Part("Could not be read", [table(["run", "problem"], unreadable.items())] if unreadable else []),
     ]
     swept = ", ".join(setting.name for setting in comparison.swept[:_SCATTERS]) or "nothing"
@@ -66,7 +66,7 @@ def sweep_page(comparison: Comparison) -> Page:
     return Page("Sweep", parts, f"The runs differ in {swept}.{goal}", script=_SCRIPT)
 
 
-def _runs(comparison: Comparison, compared: list[Digest]) -> list[Any]:
+def _runs(comparison: Comparison, compared: list[RunSummary]) -> list[Any]:
     choices = {run: i for i, run in enumerate(compared)}
     metric = [comparison.metric] if comparison.metric else []
     worst_columns, worst_rows = worst_table(comparison)
@@ -127,7 +127,7 @@ def _drawn(layer: LayerDifference) -> tuple[str, int | None, tuple[Curve, Curve]
     return f"{layer.site}: {layer.statistic}", layer.parted, (ours, theirs)
 
 
-def _partings(comparison: Comparison, compared: list[Digest]) -> list[Any]:
+def _differences(comparison: Comparison, compared: list[RunSummary]) -> list[Any]:
     if not compared:
         return []
     index = {run.name: i for i, run in enumerate(comparison.runs)}
@@ -148,5 +148,5 @@ def _partings(comparison: Comparison, compared: list[Digest]) -> list[Any]:
     )
     return [
         Html(f'<label id="chosen" style="scroll-margin-top:110px">Run {chooser}</label>{"".join(pairs)}'),
-        Figure(plots.layer_curves(curves), "The layers that differ most", caption, wide=True, id="parting"),
+        Figure(plots.layer_curves(curves), "The layers that differ most", caption, wide=True, id="difference"),
     ]

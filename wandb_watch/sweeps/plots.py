@@ -11,8 +11,8 @@ import numpy as np
 
 from ..charts.palette import CATEGORIES, FAILED, HEALTHY, MUTED, NONFINITE
 from ..messages import printable
-from .digest import Curve, Digest
 from .settings import Setting, shown
+from .summary import Curve, RunSummary
 
 if TYPE_CHECKING:
     from .comparison import Comparison
@@ -143,7 +143,7 @@ def metric_against(comparison: Comparison, setting: Setting) -> Spec:
 
 def safety_map(comparison: Comparison, across: Setting, up: Setting | None) -> Spec:
     """A mark for each pair of values, and a line from the best run to each first failure."""
-    cells: dict[tuple[Any, Any], list[Digest]] = {}
+    cells: dict[tuple[Any, Any], list[RunSummary]] = {}
     where = {}
     for i, run in enumerate(comparison.runs):
         place = (_place(across, i), _place(up, i) if up else "")
@@ -225,7 +225,7 @@ def overlaid(comparison: Comparison, key: str) -> Spec:
 
 
 def layer_curves(curves: Sequence[Sequence[tuple[str, int | None, tuple[Curve, Curve]]]]) -> Spec:
-    """For each choice of run, some layers: a title, the step of parting, and the curve in both runs.
+    """For each choice of run, some layers: a title, the step at which they part, and the curve in both runs.
 
     The signal `choice` says which are shown.
     """

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from ..messages import printable
 from ..terminal import print_table
-from .digest import WORST, Digest
-from .parting import Difference
+from .difference import Difference
 from .settings import shown
+from .summary import WORST, RunSummary
 
 if TYPE_CHECKING:
     from .comparison import Comparison
 
 
-def health(run: Digest) -> str:
+def health(run: RunSummary) -> str:
     if run.state == "crashed":
         return "crashed"
     if run.failed:

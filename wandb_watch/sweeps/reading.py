@@ -1,4 +1,4 @@
-"""From what `compare` was given to a digest of each run, with its metric."""
+"""From what `compare` was given to a summary of each run, with its metric."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ..messages import Messages
 from ..record.record import Record
-from .digest import WORST, Digest
 from .local import Source, local_sources, record_source
 from .metric import find_metric, no_such_metric
 from .remote import is_sweep, open_sweep
+from .summary import WORST, RunSummary
 
 _CELLS = 50_000_000  # per-layer values that all runs may keep together, at four bytes each
 
@@ -28,7 +28,7 @@ class Reading:
 
     metric: str | None
     goal: str | None
-    runs: list[Digest] = field(default_factory=list)
+    runs: list[RunSummary] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
 
     def read(self, given: Any, progress: bool) -> None:
@@ -78,7 +78,7 @@ class Reading:
         except Exception as error:  # whatever is wrong with one run, the others are still worth comparing
             self.unreadable[source.where] = str(error) or type(error).__name__
 
-    def _read_metric(self, run: Digest, metric: str) -> None:
+    def _read_metric(self, run: RunSummary, metric: str) -> None:
         log, run.log = run.log, None
         try:
             if metric in WORST:
@@ -91,7 +91,7 @@ class Reading:
             Messages().warn(f"could not read all of {metric} in {run.source} ({error}).")
 
 
-def _make_names_unique(runs: list[Digest]) -> None:
+def _make_names_unique(runs: list[RunSummary]) -> None:
     for suffix in (lambda i: runs[i].id, lambda i: i + 1):
         counts = Counter(run.name for run in runs)
         for i, run in enumerate(runs):

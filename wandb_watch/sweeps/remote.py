@@ -14,9 +14,9 @@ from ..record.format import SUFFIX
 from ..record.keys import STEP, block_of, parse_key
 from ..record.load import load
 from ..record.record import Record
-from .digest import POINTS, WORST, Curve, Digest, column_of, curve_of, number, record_of
 from .local import Source
 from .metric import GOALS, is_users
+from .summary import POINTS, WORST, Curve, RunSummary, column_of, curve_of, number, record_of
 
 _ADDRESS = re.compile(r"(\w[\w.-]*)/([^/\\]+)/(?:sweeps/)?([\w-]+)")
 _RECORD = re.compile(rf"watch-[\w-]+{re.escape(SUFFIX)}")
@@ -110,9 +110,9 @@ def _record_from_history(run: Any) -> Record:
     return record_of(row for keys in groups.values() if keys for row in _history(run, [STEP, *keys], _SAMPLES))
 
 
-def _read(run: Any, cells: int) -> Digest:
+def _read(run: Any, cells: int) -> RunSummary:
     where = f"{run.entity}/{run.project}/{run.id}"
-    digest = Digest(run.name or run.id, run.id, where, _STATES.get(run.state, "unfinished"), run.config, _Log(run))
+    found = RunSummary(run.name or run.id, run.id, where, _STATES.get(run.state, "unfinished"), run.config, _Log(run))
     try:
         record = _stored_record(run)
     except Exception as error:
@@ -121,6 +121,6 @@ def _read(run: Any, cells: int) -> Digest:
     if (record is None or not record.samples) and STEP in run.summary_metrics:
         record = _record_from_history(run)
     if record is not None:
-        digest.add_record(record, cells)
-    digest.add_summary(run.summary_metrics)
-    return digest
+        found.add_record(record, cells)
+    found.add_summary(run.summary_metrics)
+    return found

@@ -13,8 +13,8 @@ from ..charts.losses import FRAMEWORK_STEPS
 from ..record.keys import STEP
 from ..record.rows import picked
 from ..record.runfile import BLOCK, read_messages, values_of
-from .digest import Curve, curve_of, number
 from .metric import is_users
+from .summary import Curve, curve_of, number
 
 _SPAN = 8  # blocks that are read at a time, and at each end
 _WINDOWS = 40  # places between them at which a curve is sampled

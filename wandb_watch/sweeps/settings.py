@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..messages import some
-from .digest import Digest
+from .summary import RunSummary
 
 _SEED = re.compile(r"(.*[._/-])?seeds?", re.IGNORECASE)
 _SEED_WEIGHT = 1e-3  # another seed is nearer than any other setting
@@ -67,7 +67,7 @@ def _flat(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", json.dumps(value, default=str)
 
 
-def varying(runs: Sequence[Digest]) -> list[Setting]:
+def varying(runs: Sequence[RunSummary]) -> list[Setting]:
     """A run with no config at all, which may have crashed before it set one, does not make a key vary."""
     configs = [{key: v for key, v in _flat(run.config) if not key.startswith("_wandb")} for run in runs]
     names = dict.fromkeys(name for config in configs for name in config)
@@ -75,7 +75,7 @@ def varying(runs: Sequence[Digest]) -> list[Setting]:
     return [Setting(name, [config.get(name) for config in configs]) for name in varied]
 
 
-def swept_among(settings: list[Setting], runs: Sequence[Digest], chosen: Sequence[str]) -> list[Setting]:
+def swept_among(settings: list[Setting], runs: Sequence[RunSummary], chosen: Sequence[str]) -> list[Setting]:
     """The `chosen` settings, or else all but those that only label a run, such as its output folder."""
     by_name = {setting.name: setting for setting in settings}
     for name in chosen:
@@ -117,7 +117,7 @@ class Margin:
         return f"{way or 'the same settings'}: {self.run} failed ({self.reason})"
 
 
-def margins(swept: Sequence[Setting], runs: Sequence[Digest], best: int) -> list[Margin]:
+def margins(swept: Sequence[Setting], runs: Sequence[RunSummary], best: int) -> list[Margin]:
     """The failure nearest to the best run, then the first in each other direction along a single setting."""
     apart = distances(swept, best, len(runs))
     found: dict[object, Margin] = {}

@@ -4,7 +4,7 @@ const page = {
   ...JSON.parse(document.getElementById("charts").textContent),
   holders: [...document.querySelectorAll(".chart")],
   results: [],
-  round: 0,
+  drawing: 0,
 
   async embed(i, spec, options = {}) {
     page.results[i]?.finalize();
@@ -15,7 +15,7 @@ const page = {
   draw: (i) => page.embed(i, page.specs[i]),
 
   async redraw() {
-    const round = ++page.round;
+    const drawing = ++page.drawing;
     delete document.body.dataset.ready;
     for (const [i, holder] of page.holders.entries()) {
       try {
@@ -25,7 +25,7 @@ const page = {
         console.error(error);
       }
       await new Promise((resume) => setTimeout(resume)); // lets the reader scroll and type meanwhile
-      if (round !== page.round) return;
+      if (drawing !== page.drawing) return;
     }
     document.body.dataset.ready = "true";
   },

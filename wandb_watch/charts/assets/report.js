@@ -50,10 +50,10 @@ page.draw = async (i) => {
   const chart = page.specs[i], card = page.holders[i].parentElement;
   const keep = chart.overview ? () => true : wanted();
   const matching = chart.groups.map((group) => group.series.map((n) => report.series[n]).filter(keep));
-  // If the filter leaves nothing of a panel's roles, its first chart turns to a role that does match.
+  // If the filter leaves nothing of a panel's roles, its first chart switches to a role that does match.
   const siblings = page.specs.filter((other) => other.panel === chart.panel);
-  const turns = !chart.overview && siblings[0] === chart && !siblings.some((other) => matching[other.shown].length);
-  const shown = turns ? matching.findIndex((members) => members.length) : chart.shown;
+  const switches = !chart.overview && siblings[0] === chart && !siblings.some((other) => matching[other.shown].length);
+  const shown = switches ? matching.findIndex((members) => members.length) : chart.shown;
   const members = matching[shown] ?? [];
   card.hidden = !members.length;
   const section = card.closest("section");
@@ -80,7 +80,7 @@ page.specs.forEach(addTools);
 let typing;
 filter.addEventListener("input", () => {
   delete document.body.dataset.ready;
-  page.round++;
+  page.drawing++;
   clearTimeout(typing);
   typing = setTimeout(page.redraw, 150);
 });

@@ -19,17 +19,17 @@ class GradientTracker(Callback):
         self.keep_bias = keep_bias
         self._tracker: tracker.GradientTracker | None = None
         self._messages = Messages()
-        self._turn: tuple[int, int] | None = None
+        self._counted: tuple[int, int] | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._tracker = tracker.GradientTracker(pl_module, self.keep_bias, run=False)
-        self._turn = None
+        self._counted = None
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         # LBFGS comes here after each of its evaluations. Only the first is at the weights before the step.
-        turn = (trainer.global_step, id(optimizer))
-        if self._tracker is not None and turn != self._turn:
-            self._turn = turn
+        step = (trainer.global_step, id(optimizer))
+        if self._tracker is not None and step != self._counted:
+            self._counted = step
             self._tracker.update(optimizer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:

@@ -36,7 +36,7 @@ class WatchCallback(Callback):
         self.watcher = watch_from(trainer.global_step, past, pl_module, options)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        # Lightning also counts steps that the gradient scaler skipped, and each optimizer's turn.
+        # Lightning also counts steps that the gradient scaler skipped, and each optimizer's own step.
         if self.watcher is not None and not self.watcher.closed:
             self.watcher.load_state_dict({"step": trainer.global_step})
 

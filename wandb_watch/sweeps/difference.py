@@ -10,7 +10,7 @@ import numpy as np
 
 from ..messages import some
 from ..record.keys import block_of, is_within, parent_of
-from .digest import Curve, Digest, Layers
+from .summary import Curve, Layers, RunSummary
 
 FACTOR = 2.0  # how far apart two values must stay to have parted
 SHOWN = 8
@@ -129,7 +129,7 @@ def _layer(statistic: str, site: str) -> str:
     return parent_of(site) if statistic in _RELATIVE else site  # those are of parameters
 
 
-def difference(run: Digest, other: Digest) -> Difference:
+def difference(run: RunSummary, other: RunSummary) -> Difference:
     ours, theirs = run.layers, other.layers
     pairs = _pairs(tuple(ours.columns), tuple(theirs.columns)) if ours and theirs else []
     if not ours or not theirs or not pairs or not len(steps := _shared_steps(ours, theirs)):
@@ -140,7 +140,7 @@ def difference(run: Digest, other: Digest) -> Difference:
     a, b = _logs(ours, left, floors, steps), _logs(theirs, right, floors, steps)
     gaps = np.abs(_without_common_offset(a - b, statistics))
     gaps = np.where(gaps > _FAR, np.float32(np.inf), np.fmax(gaps, 0))
-    # A gap counts if it lasts for three samples, or to the end: one noisy batch is not a parting.
+    # A gap counts if it lasts for three samples, or to the end: one noisy batch is no difference.
     lasting = gaps.copy()
     for ahead in (1, 2):
         np.minimum(lasting[:-ahead], gaps[ahead:], out=lasting[:-ahead])
@@ -149,7 +149,7 @@ def difference(run: Digest, other: Digest) -> Difference:
     beyond = lasting > np.log(FACTOR)
     parted = np.where(beyond.any(0), beyond.argmax(0), len(steps))
     widest, at = lasting.max(0), lasting.argmax(0)
-    at_parting = lasting[np.minimum(parted, len(steps) - 1), np.arange(len(left))]
+    first_gap = lasting[np.minimum(parted, len(steps) - 1), np.arange(len(left))]
 
     def described(column: int) -> LayerDifference:
         statistic, site = ours.columns[left[column]]
@@ -172,7 +172,7 @@ def difference(run: Digest, other: Digest) -> Difference:
         )
 
     layers: dict[str, LayerDifference] = {}
-    for column in np.lexsort((-at_parting, parted, -widest)):
+    for column in np.lexsort((-first_gap, parted, -widest)):
         if (layer := _layer(*ours.columns[left[column]])) not in layers:
             new = described(column)
             # A module that returns its last layer's output adds nothing to that layer's row.

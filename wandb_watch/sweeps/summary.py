@@ -55,7 +55,7 @@ class Log(Protocol):
 
 
 @dataclass(eq=False)
-class Digest:
+class RunSummary:
     """`state` is "finished", "crashed", "unfinished" (running, stopped or killed) or "unknown"."""
 
     name: str

@@ -19,7 +19,7 @@ _HEAD = re.escape(FRAME.pack(b"T", STEP_FIELDS.size, 0)[:-4])
 _STRETCH = re.compile(rb"(?:%s.{%d}\x00){1,4096}" % (_HEAD, 4 + STEP_FIELDS.size - 1), re.DOTALL)
 
 
-def skim(path: Path) -> Record:
+def load_thinned(path: Path) -> Record:
     """Like `load`; but of a long run's steps it keeps the largest gradient norm in each of `KEPT` spans.
 
     Steps with carriers and skipped steps all stay. A record that is damaged, or in which steps may have

@@ -34,8 +34,19 @@ def sgd(parameters, **options):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.5, **options)
 
 
-def fit(model, optimizers, *, micro=1, scaler=None, clip=None, validate=False, autocast=None, share=slice(None)):
-    scaler = torch.amp.GradScaler("cpu", init_scale=scaler or 1.0, enabled=bool(scaler))
+def fit(
+    model,
+    optimizers,
+    *,
+    micro=1,
+    scaler=None,
+    clip=None,
+    validate=False,
+    autocast=None,
+    share=slice(None),
+    kind=torch.amp.GradScaler,
+):
+    scaler = kind("cpu", init_scale=scaler or 1.0, enabled=bool(scaler))
     for step in range(STEPS):
         for i, batch in enumerate(tokens(step, 16)[share].chunk(micro), 1):
             with model.no_sync() if hasattr(model, "no_sync") and i < micro else nullcontext():

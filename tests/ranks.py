@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import wandb_watch
-from wandb_watch.capture.exchange import Exchange
+from wandb_watch.distributed.exchange import Exchange
 
 from . import loops
 from .support import mlp, mlp_loss, rows, train, watch
@@ -202,6 +202,34 @@ def averaged_by_hand():
             dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
         optimizer.step()
     return watcher
+
+
+def averaged_by_hand_under_a_scaler():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    watcher, optimizer = watch(model, 2), torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(5):
+        optimizer.zero_grad()
+        scaler.scale(model(rows(step)[share()]).square().mean()).backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    return watcher
+
+
+def sharded_scaler():
+    model = DDP(loops.build())
+    watcher = watch(model, 2)
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    return fitted(model, watcher, scaler=1024.0, kind=ShardedGradScaler)
+
+
+def fsdp_of_one_unit():
+    require_fsdp_on_cpu()
+    model = fully_shard(loops.build(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    return fitted(model, watch(model, 2), micro=2)
 
 
 def fsdp1():

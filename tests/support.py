@@ -16,7 +16,7 @@ from torch import nn
 import wandb_watch
 from wandb_watch.demo.gpt import GPT, next_token_loss
 from wandb_watch.record.runfile import find_run_file, read_messages, read_run_file, values_of
-from wandb_watch.reduce import kernels, transfer
+from wandb_watch.reduce import buffer, kernels
 
 
 def watch(models, log_freq=1, **options):
@@ -147,7 +147,7 @@ def host_reads():
 
         return read
 
-    class Counted(transfer.HostCopy):
+    class Counted(buffer.HostCopy):
         def __init__(self, vector):
             reads.transfers += 1
             super().__init__(vector)
@@ -155,7 +155,7 @@ def host_reads():
     names = ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__array__")
     with (
         mock.patch.multiple(torch.Tensor, create=True, **{name: counting(name) for name in names}),
-        mock.patch.object(transfer, "HostCopy", Counted),
+        mock.patch.object(buffer, "HostCopy", Counted),
         mock.patch.object(kernels, "native", None),
     ):
         yield reads

@@ -1,6 +1,7 @@
 """Imports run one way, and a private name that moves costs one feature, not the job."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,17 +9,21 @@ from pathlib import Path
 import pytest
 
 import wandb_watch
-from wandb_watch.capture import private
+from wandb_watch._compat import pytorch, wandb
 
 from .support import logged, mlp, train, watch
 
 PACKAGE = Path(wandb_watch.__file__).parent
 # Each may import only those before it.
 ORDER = [
-    "messages", "record", "terminal", "diagnose", "reduce", "options", "capture", "charts", "publish", "pipeline",
-    "watcher", "probes", "sweeps", "integrations", "demo", "cli",
+    "messages", "_compat", "record", "schema", "terminal", "diagnose", "reduce", "options", "model", "hooks", "measure",
+    "step", "distributed", "sampler", "charts", "publish", "pipeline", "watcher", "probes", "sweeps", "integrations",
+    "demo", "cli",
 ]  # fmt: skip
-WITHOUT = {"torch": ("record", "terminal", "diagnose", "charts", "publish", "sweeps"), "wandb": ("reduce", "capture")}
+WITHOUT = {
+    "torch": ("record", "schema", "terminal", "diagnose", "charts", "publish", "sweeps"),
+    "wandb": ("reduce", "model", "hooks", "measure", "step", "distributed"),
+}
 
 
 def imports(path):
@@ -42,8 +47,33 @@ def test_imports_run_one_way():
     assert wrong == []
 
 
+def test_private_names_of_others_are_in_one_folder():
+    """Outside it, a name with an underscore is one that we define."""
+    trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if "_compat" not in path.parts}
+    ours = {"_replace", "_fields", "_asdict", "_root", "_unscaled", "_wandb"}  # of named tuples, and of data
+    for node in (node for tree in trees.values() for node in ast.walk(tree)):
+        if isinstance(getattr(node, "ctx", None), ast.Store) and getattr(getattr(node, "value", 0), "id", 0) == "self":
+            ours.add(getattr(node, "attr", ""))
+        elif isinstance(node, ast.FunctionDef):
+            ours.add(node.name)
+    logged_data = {"_step", "_runtime", "_timestamp", "_type"}
+    strings = [node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.JoinedStr)]
+    pieces = {id(piece) for node in strings for piece in node.values}
+    found = [
+        (path.name, name)
+        for path, tree in trees.items()
+        for node in ast.walk(tree)
+        for name in [node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)]
+        if isinstance(name, str)
+        and id(node) not in pieces
+        and re.fullmatch(r"_[A-Za-z]\w*[a-z]\w*", name)
+        and name not in ours | logged_data
+    ]
+    assert found == []
+
+
 def test_every_private_torch_name_is_where_we_expect_it():
-    assert private.MISSING == {}
+    assert pytorch.MISSING == {}
 
 
 WITHOUT_EACH_NAME = """
@@ -63,8 +93,8 @@ for hidden in [None, *range(99)]:
             raise AttributeError(path)
         return resolve(path)
 
-    for name in [name for name in sys.modules if name.startswith(("wandb_watch.capture", "wandb_watch.watcher"))]:
-        if name != "wandb_watch.capture.compiled":  # an operator can be defined only once
+    for name in [name for name in sys.modules if name.startswith("wandb_watch.")]:
+        if name != "wandb_watch.hooks.compiled":  # an operator can be defined only once
             del sys.modules[name]
     pkgutil.resolve_name = hiding
     watch = importlib.import_module("wandb_watch.watcher").watch
@@ -101,8 +131,8 @@ def test_without_wandbs_finish_hook_closing_publishes_the_rest(run, monkeypatch)
 
 
 def test_without_wandbs_local_counter_the_run_is_asked(run, monkeypatch):
-    assert wandb_watch.publish.private.commits_made(run) == 0 and run._is_finished is False
-    monkeypatch.setattr("wandb_watch.publish.private.commits_made", lambda run: None)
+    assert wandb.commits_made(run) == 0 and run._is_finished is False
+    monkeypatch.setattr("wandb_watch._compat.wandb.commits_made", lambda run: None)
     model = mlp()
     watch(model, attach_report=False)
     train(model, 3, after=lambda step: run.log({"u": step}))

@@ -92,8 +92,8 @@ def test_an_exception_keeps_the_finished_steps():
 
 
 def test_a_failure_of_ours_does_not_stop_the_fit(monkeypatch):
-    monkeypatch.setattr(SizeRecorder, "_measure_parameters", lambda *args: 1 / 0)
-    with pytest.warns(WatchWarning, match="could not record coordinate data"):
+    monkeypatch.setattr(SizeRecorder, "effective", lambda *args: 1 / 0)
+    with pytest.warns(WatchWarning, match="could not.*ZeroDivisionError"):
         assert fit(standard(1e-2), 16, GetCoordData()).empty
 
 

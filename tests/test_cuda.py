@@ -4,15 +4,17 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from wandb_watch.demo.gpt import next_token_loss
+from wandb_watch.demo.gpt import GPT, next_token_loss
 from wandb_watch.options import DEFAULT_LOG
-from wandb_watch.reduce import attention, moments, transfer, units
+from wandb_watch.reduce import attention, buffer, kernels, moments, units, updates
+from wandb_watch.reduce.batches import Batcher
 from wandb_watch.reduce.histograms import histogram
 from wandb_watch.reduce.spectrum import spectrum
 
 from . import loops
-from .support import assert_same_record, gpt, mlp, mlp_loss, same_weights, tokens, train, watch
+from .support import assert_same_record, gpt, mlp, mlp_loss, norm, same_weights, tokens, train, watch
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -20,28 +22,76 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 def test_no_statistic_reads_a_value():
     """A meta tensor has none to read, and it takes the accelerator's branches."""
     x = torch.empty(2, 4, 300, 64, device="meta", dtype=torch.bfloat16)
+    batcher = Batcher()
     results = [
-        moments.moments(x),
-        *moments.magnitudes([x, x.float()], [1, 1]),
-        units.unit_parts(x, units.TANH, 1),
-        attention.from_projections(x, x, causal=True),
+        *(moments.moments(each, batcher, chunk) for each in (x, x.repeat(4, 1, 1, 1)) for chunk in (0, 16)),
+        moments.absmax(x),
+        *moments.sizes([x, x.float()]),
+        units.units(batcher, x, units.TANH, 1),
+        attention.from_projections(batcher, x, x, causal=True),
+        *updates.moved([x.float()], [x]),
         histogram(x),
         histogram(x, whole=True),
         spectrum(x[0, 0]),
     ]
-    for parts in results:
-        tensors = [piece for part in parts.values() for piece in part.pieces if isinstance(piece, torch.Tensor)]
+    batcher.run()
+    for result in results:
+        tensors = [piece for piece in result if isinstance(piece, torch.Tensor)]
         assert tensors and all(piece.is_meta and piece.ndim <= 1 for piece in tensors)
 
 
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """CPU tensors take the branches of an accelerator."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda self: False), raising=False)
+    monkeypatch.setattr(kernels, "native", None)
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 1e4), (torch.float32, 1e-12)])
-def test_the_accelerators_sums_match_float64(dtype, scale):
-    x = (torch.rand(6, 8, 50) * scale).to(dtype).mT
-    (total,), (squares,), extremes, (chunks,) = moments._sums_at_once(x, 2)
-    expected = x.double().numpy()
-    got = [float(each) for each in (total, squares, *extremes)]
-    assert got == pytest.approx([expected.sum(), (expected**2).sum(), expected.min(), expected.max()], 1e-6, 0)
-    assert chunks.numpy() == pytest.approx((expected**2).reshape(-1, 4, 2).sum((0, 2)), 1e-6, 0)
+@pytest.mark.parametrize("rows", [50, 50_000])
+def test_the_accelerators_sums_match_float64(dtype, scale, rows, as_accelerator):
+    tensors, batcher = [(torch.rand(6, 8, rows) * scale).to(dtype).mT for _ in range(2)], Batcher()
+    results = [moments.moments(x, batcher, 2) for x in tensors]
+    batcher.run()
+    for x, (*numbers, chunks) in zip(tensors, results, strict=True):
+        v = x.double().numpy()
+        assert list(map(float, numbers)) == pytest.approx([abs(v).max(), v.size, (v**2).sum(), v.sum()], 1e-6, 0)
+        assert chunks.numpy() == pytest.approx((v**2).reshape(-1, 4, 2).sum((0, 2)), 1e-6, 0)
+
+
+def test_the_accelerators_path_gives_the_same_record(request):
+    expected = loops.plain(log="all")
+    request.getfixturevalue("as_accelerator")
+    assert_same_record(loops.run(log="all", micro=2, scaler=64.0)[1], expected, ignore=["update_lost/"])
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that would launch a kernel: all but views, allocations and reads of a step count."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        free = func.is_view or func.__name__.startswith(("empty", "_unsafe_view", "_local_scalar"))
+        self.count += not free
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sample_of_twelve_blocks_adds_few_operations(dtype, as_accelerator, monkeypatch):
+    monkeypatch.setattr("wandb_watch._compat.pytorch.dispatch_modes", lambda: 0)  # let the mode see the watcher
+    model, batch = GPT(width=48, depth=12, heads=12, context=16).to(dtype), torch.randint(128, (2, 17))
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+
+    def launches():
+        with Launches() as counter:
+            train(model, 1, lambda model, step: next_token_loss(model, batch), optimizer)
+        return counter.count
+
+    bare = [launches(), launches()][1]
+    with watch(model, 3, run=False) as watcher:
+        _, sampled, between = (launches() - bare for _ in range(3))
+    assert watcher.record.steps == [3] and ("update_lost/head.weight" in watcher.record) == (dtype != torch.float32)
+    assert 200 < sampled <= 500 and between <= 8
 
 
 @pytest.fixture
@@ -49,7 +99,7 @@ def slow_device(monkeypatch):
     """Transfers that arrive two steps late, as from a busy GPU. Gives the list of those that were waited for."""
     made, waited = [], []
 
-    class Late(transfer.HostCopy):
+    class Late(buffer.HostCopy):
         is_async = True
 
         def __init__(self, vector):
@@ -64,7 +114,7 @@ def slow_device(monkeypatch):
                 waited.append(made.index(self))
             return super().array()
 
-    monkeypatch.setattr(transfer, "HostCopy", Late)
+    monkeypatch.setattr(buffer, "HostCopy", Late)
     return waited
 
 
@@ -88,6 +138,21 @@ def test_a_fused_optimizers_skips_are_waited_for_only_around_a_sample(slow_devic
         # Attempts 0, 6 (the extra sample) and 11 are sampled; 5, 9 and 10 were still on their way then.
         assert slow_device == [0, 5, 6, 9, 10, 11]
     assert watcher.record.steps == [0, 5, 10] and list(watcher.record["watch/grad_norm"].index) == list(range(14))
+
+
+def test_a_skip_that_is_learnt_late_does_not_move_the_numbers_that_a_trainer_gives(slow_device):
+    model, scaler, norms = mlp(), torch.amp.GradScaler("cpu", init_scale=4.0), {}
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with watch(model, 100) as watcher:
+        for step in range(10):
+            watcher.load_state_dict({"step": step})
+            optimizer.zero_grad()
+            scaler.scale(mlp_loss(model, step) * (torch.inf if step == 4 else 1)).backward()
+            if step != 4:
+                norms[step] = norm(torch.cat([p.grad.flatten() for p in model.parameters()])) / scaler.get_scale()
+            scaler.step(optimizer)
+            scaler.update()
+    assert dict(watcher.record["watch/grad_norm"]) == pytest.approx(norms)
 
 
 @contextmanager

@@ -21,7 +21,8 @@ from .test_released import assert_as_released
 
 ON_TWO = (
     "ddp ddp_compiled fsdp zero tensor_parallel skipped_expert rank_0_only rank_0_only_sharded one_rank_stops "
-    "one_reducer_fails spike stages averaged_by_hand fsdp1 accelerate"
+    "one_reducer_fails spike stages averaged_by_hand averaged_by_hand_under_a_scaler sharded_scaler "
+    "fsdp_of_one_unit fsdp1 accelerate"
 )
 
 
@@ -93,7 +94,7 @@ def test_collectives_are_few_and_do_not_grow_with_the_ranks(two, four):
     assert len(two("fsdp").collectives) == 2 * 3 + 2  # and one for each step between samples
 
 
-@pytest.mark.parametrize("scenario", ["ddp_compiled", "zero", "accelerate"])
+@pytest.mark.parametrize("scenario", ["ddp_compiled", "zero", "accelerate", "sharded_scaler", "fsdp_of_one_unit"])
 def test_other_data_parallel_set_ups(two, scenario):
     assert_merged(two(scenario), loops.plain())
 
@@ -157,8 +158,9 @@ def test_different_models_on_the_ranks_are_not_merged(two):
         assert len(two("stages", rank).said("pipeline stages")) == 1
 
 
-def test_gradients_averaged_by_hand_are_never_reported_unaveraged(two):
-    model, result = mlp(), two("averaged_by_hand")
+@pytest.mark.parametrize("scenario", ["averaged_by_hand", "averaged_by_hand_under_a_scaler"])
+def test_gradients_averaged_by_hand_are_never_reported_unaveraged(two, scenario):
+    model, result = mlp(), two(scenario)
     with watch(model, 2) as expected:
         train(model, 5)
     for key, steps in (("grad_norm/0.weight", [2, 4]), ("watch/grad_norm", [2, 3, 4]), ("activ/0", [0, 2, 4])):

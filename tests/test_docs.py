@@ -53,4 +53,4 @@ def test_every_option_key_and_kind_is_documented():
         "findings.md": [rule.kind for rule in RULES],
     }
     for page, names in expected.items():
-        assert [name for name in names if f"`{name}" not in (ROOT / "docs" / page).read_text()] == []
+        assert [name for name in names if f"`{name}`" not in (ROOT / "docs" / page).read_text()] == []

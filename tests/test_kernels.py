@@ -11,9 +11,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wandb_watch.reduce import kernels, moments, units
+from wandb_watch.reduce.batches import Batcher
+from wandb_watch.reduce.buffer import Buffer
 from wandb_watch.reduce.memory import CPU_BLOCK
-from wandb_watch.reduce.parts import Partials, Slot, Squares
-from wandb_watch.reduce.transfer import Transfer
+from wandb_watch.reduce.slots import Slots
+from wandb_watch.schema.measurements import OUTPUT, UNITS
 
 from . import loops
 from .support import assert_same_record, f64, look, mlp, rows, train, watch
@@ -156,14 +158,18 @@ def test_the_users_storage_can_still_be_freed():
     assert x.untyped_storage().resizable()
 
 
-def test_results_of_many_calls_stay_few():
-    x, partials, slot = rows(0), Partials(), Slot("activations", "", "")
-    for _ in range(200):
-        partials.add(slot, {**moments.moments(x), **units.unit_parts(x, units.SOFT), "norm": Squares(3.0)})
-    totals = Transfer(partials).totals()[slot]
-    assert max(len(part.pieces) for part in partials[slot].values()) <= 64
-    assert (totals["squares"], totals["norm"]) == exact((200 * np.square(f64(x)).sum(), 200 * 9))
-    assert totals["mass:6:"] == exact(200 * abs(f64(x)).sum(0)) and totals["high:6:"] == exact(f64(x).max(0))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_results_of_many_calls_stay_few(dtype):
+    x, slots, calls = rows(0).to(dtype), Slots(), 5000
+    buffer, output, unit = Buffer(slots), slots.place(OUTPUT), slots.place(UNITS, "", 6)
+    for _ in range(calls):
+        buffer.write(output, moments.moments(x, buffer.batcher))
+        buffer.write(unit, units.units(buffer.batcher, x, units.SOFT))
+        buffer.shrink()
+    assert len(buffer.writes) < calls
+    totals = buffer.totals()
+    assert output.fields(totals[output]).squares == exact(calls * np.square(f64(x)).sum())
+    assert totals[unit] == exact(np.r_[f64(x).max(0), calls * abs(f64(x)).sum(0)])
 
 
 def test_a_run_has_the_same_record_without_them(monkeypatch):
@@ -201,4 +207,4 @@ def test_moments_take_no_torch_operation():
 
     x = torch.randn(1000, 1000)
     with Refuse():
-        assert moments.moments(x)["squares"].pieces == exact((moments.norms([x])[0] ** 2,))
+        assert moments.moments(x, Batcher())[2] == exact(moments.squares([x])[0])

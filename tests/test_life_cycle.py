@@ -91,14 +91,14 @@ def test_module_hooks_exist_only_on_sampled_steps():
 
 @pytest.mark.parametrize("how", [lambda w, m: w(), lambda w, m: w.close(), lambda w, m: wandb_watch.unwatch(m)])
 def test_closing_leaves_nothing_behind(how):
-    model, step = mlp(), torch.amp.GradScaler.step
+    model, originals = mlp(), (dict(vars(torch.amp.GradScaler)), dict(vars(torch.autograd)))
     watcher = watch(model)
     train(model, 2)
     how(watcher, model)
     train(model, 2)
     assert watcher.closed and watcher.record.steps == [0, 1] and hooks_on(model) == 0
-    assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
-    assert not torch_optimizer._global_optimizer_post_hooks and torch.amp.GradScaler.step is step
+    assert not torch_optimizer._global_optimizer_post_hooks
+    assert (dict(vars(torch.amp.GradScaler)), dict(vars(torch.autograd))) == originals
 
 
 def test_a_second_watch_replaces_the_first():
@@ -165,7 +165,7 @@ def test_copies_and_pickles_hold_nothing_of_ours(step):
     train(model, step, gpt_loss)
     buffer = io.BytesIO()
     torch.save(model, buffer)
-    assert b"wandb_watch.capture" not in pickle.dumps(model)
+    assert b"wandb_watch" not in pickle.dumps(model).replace(b"wandb_watch.demo", b"")
     for twin in (copy.deepcopy(model), torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)):
         assert hooks_on(twin) == 0 and same_weights(twin, model)
     train(model, 3, gpt_loss)
@@ -267,7 +267,7 @@ def test_a_failure_in_the_transfer_costs_one_sample(monkeypatch):
     watcher = watch(model, strict=False)
     with monkeypatch.context() as patch, pytest.warns(WatchWarning, match="Boom") as caught:
         patch.setattr("wandb_watch.reduce.kernels.native", None)  # whose results need no transfer
-        patch.setattr("wandb_watch.reduce.transfer.HostCopy", explode)
+        patch.setattr("wandb_watch.reduce.buffer.HostCopy", explode)
         train(model, 2)
     train(model, 1)
     assert len(caught) == 1 and watcher.record.steps == [2]

@@ -11,6 +11,7 @@ from torch import nn
 
 import wandb_watch
 from wandb_watch import WatchWarning
+from wandb_watch.step.gradients import Gradients
 
 from . import loops
 from .support import (
@@ -323,7 +324,7 @@ def test_a_loop_without_an_optimizer_calls_step():
 
 def test_a_clock_that_never_moves_is_pointed_out():
     model = nn.Linear(6, 1)
-    with pytest.warns(WatchWarning, match=r"watcher\.step\(\)"), watch(model) as watcher:
+    with pytest.warns(WatchWarning, match="nothing has updated"), watch(model) as watcher:
         for _ in range(500):
             mlp_loss(model, 0).backward()
     assert watcher.record["activ/_root"][0] == pytest.approx(math.sqrt(500) * norm(model(rows(0))))
@@ -367,7 +368,7 @@ def test_forward_mode_derivatives_pass_through():
 
 def test_overhead_counts_a_samples_own_finishing_and_no_later_ones(monkeypatch):
     now, seconds = [0.0], iter([0, 6, 0])
-    monkeypatch.setattr("wandb_watch.capture.entries.perf_counter", lambda: now[0])
+    monkeypatch.setattr("wandb_watch.hooks.boundary.perf_counter", lambda: now[0])
 
     def spend(time):
         now[0] += time
@@ -388,7 +389,6 @@ def test_every_steps_gradient_norm_is_kept_without_a_blocking_read():
     model, expected = mlp(), []
     with watch(model, 100) as watcher, host_reads() as reads:
         train(model, 30, after=lambda _: expected.append(math.hypot(*(norm(p.grad) for p in model.parameters()))))
-        assert sum(bool(p._post_accumulate_grad_hooks) for p in model.parameters()) == 2
     assert list(watcher.record["watch/grad_norm"]) == pytest.approx(expected) and reads.blocking == []
 
 
@@ -409,14 +409,11 @@ def test_without_the_sentinel_nothing_runs_between_samples():
         train(model, 1)
         with host_reads() as reads:
             train(model, 40, spoiled({30: math.nan}))
-        assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
     assert list(watcher.record["watch/grad_norm"].index) == [0] and reads.transfers == 0
 
 
 def test_reentrant_checkpointing_reads_the_gradients_once_per_step(monkeypatch):
-    calls, read = [], wandb_watch.capture.gradients.GradientProbe._read
-    monkeypatch.setattr(
-        wandb_watch.capture.gradients.GradientProbe, "_read", lambda self: (calls.append(1), read(self))
-    )
+    calls, read = [], Gradients.read
+    monkeypatch.setattr(Gradients, "read", lambda *args: (calls.append(1), read(*args))[1])
     loops.run(checkpointing="reentrant")
     assert len(calls) == loops.STEPS

@@ -77,7 +77,7 @@ def test_long_sequences_use_fixed_queries_and_never_the_full_matrix(monkeypatch)
             return result
 
     q, k = torch.randn(2, 2, 2, 2048, 4)
-    monkeypatch.setattr("wandb_watch.capture.private.dispatch_modes", lambda: 0)  # let the mode see the watcher
+    monkeypatch.setattr("wandb_watch._compat.pytorch.dispatch_modes", lambda: 0)  # let the mode see the watcher
     with Largest():
         values = look(Attends(is_causal=True), q, k)
     logits = f64(q)[:, :, 15::16] @ f64(k).swapaxes(2, 3) / 2 + np.triu(np.full((2048, 2048), -np.inf), 1)[15::16]

@@ -141,7 +141,7 @@ def test_fifty_million_elements_are_summed_accurately():
     x = torch.rand(50_000_000)
     expected = math.sqrt(sum(np.square(f64(block)).sum() for block in x.split(10**6)))
     assert look(Returns(), x)["activ/_root"] == pytest.approx(expected, rel=1e-9)
-    assert float(moments.norms([x])[0]) == pytest.approx(expected, rel=1e-9)
+    assert float(moments.squares([x])[0]) ** 0.5 == pytest.approx(expected, rel=1e-9)
 
 
 def test_a_small_spread_around_a_large_mean():

@@ -13,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tests.support import assert_same_record, f64, host_reads, logged, mlp, mlp_loss, rows, same_weights, train, watch
 from wandb_watch import GradientTracker
-from wandb_watch.reduce import moments
+from wandb_watch.reduce import memory
 
 pytestmark = pytest.mark.filterwarnings("error::wandb_watch.WatchWarning")
 MEAN = "gradient_distributions/0.weight/mean"
@@ -40,7 +40,8 @@ def feed(tracker, parameter, gradients):
 
 @pytest.mark.parametrize("keep_bias", [False, True])
 def test_each_epoch_matches_float64_with_one_transfer_at_its_end(keep_bias, monkeypatch):
-    monkeypatch.setattr(moments, "CPU_BLOCK", 40)
+    monkeypatch.setattr(memory, "CPU_BLOCK", 40)
+    assert len(memory.blocks(torch.ones(96))) == 3  # so that each weight is read in several blocks
     model = mlp()
     tracker = GradientTracker(model, keep_bias)
     for steps in (range(5), range(5, 8)):
@@ -152,10 +153,9 @@ def test_hooks_go_with_the_tracker_and_not_into_copies():
     model = mlp()
     model.tracker = GradientTracker(model)
     assert copy.deepcopy(model).tracker is None
-    assert all(p._post_accumulate_grad_hooks for p in model.parameters())
+    assert hasattr(torch.amp.GradScaler.scale, "__wrapped__")
     del model.tracker
     gc.collect()
-    assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
     assert not hasattr(torch.amp.GradScaler.scale, "__wrapped__")
 
 

@@ -48,9 +48,11 @@ class Messages:
             logger.warning("%s", promoted)
 
     def failed(self, what: str, error: Exception, topic: Hashable = None) -> None:
-        """Report a failure of the watcher's own: one warning, or the error itself when strict."""
+        """Report a failure of the watcher's own: one warning, with its traceback in the debug log."""
         if self.strict:
             raise error
+        if (topic or what) not in self._raised:
+            logger.debug("wandb_watch: could not %s", printable(what), exc_info=error)
         self.warn(f"could not {what} ({type(error).__name__}: {error}). Training goes on.", topic or what)
 
     @contextmanager

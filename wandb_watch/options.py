@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .reduce.meter import checked
-from .reduce.parts import TARGETS, Reducer
+from .reduce.parts import Reducer
 from .reduce.splits import Split
+from .schema.measurements import TARGETS
 
 DEFAULT_LOG = ("activations", "gradients", "parameters", "updates", "attention")
 COSTLY_LOG = ("histograms", "singular_values", "optimizer_state", "activation_gradients")
@@ -80,7 +80,7 @@ def _reducers(reducers: Reducer | Iterable[Reducer]) -> tuple[Reducer, ...]:
         if not isinstance(reducer.name, str) or not reducer.name.isidentifier() or reducer.name in names:
             raise ValueError(f"A reducer needs a name of its own, of letters, digits and _; got {reducer.name!r}.")
         names.add(reducer.name)
-    return tuple(map(checked, listed))
+    return listed
 
 
 @dataclass(frozen=True)
@@ -132,15 +132,3 @@ class Options:
             one_of("compiled", compiled, ("trace", "skip")),
             sentinel,
         )
-
-    def reducers_on(self, target: str) -> list[Reducer]:
-        return [reducer for reducer in self.reducers if reducer.on == target]
-
-    def wants(self, target: str) -> bool:
-        """Whether anything is measured on this kind of tensor."""
-        needing = {
-            "activations": ("attention", "activation_gradients"),
-            "parameters": ("singular_values",),
-            "updates": ("optimizer_state",),
-        }
-        return not self.log.isdisjoint((target, *needing.get(target, ()))) or bool(self.reducers_on(target))

@@ -4,56 +4,59 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from .diagnose.engine import Diagnoser
+from .distributed.peers import Peers
 from .messages import Messages
 from .publish.feed import Feed
 from .publish.run import Publisher, active_run, publisher_of
 from .publish.visuals import save_dashboard
 from .record.events import Event, Finding, Sample, Step
 from .record.keys import FINDINGS
-
-_PUBLISH = "publish to W&B; the record still has every sample"
-
-
-class Standing(Protocol):
-    """This process among the ranks of its job."""
-
-    @property
-    def publishes(self) -> bool | None: ...
-
-    @property
-    def scope(self) -> str | None: ...
+from .sampler import Sink
 
 
-class Pipeline:
-    standing: Standing
+@dataclass(frozen=True)
+class Outputs:
+    """The arguments of `watch` that say where results go."""
 
+    run: Any
+    folder: Path | None
+    commit: bool | str
+    max_keys: int
+    dashboard: Any  # a layout, or False
+    attach_report: bool
+    on_finding: Callable[[Finding], object] | None
+    on_sample: Callable[[Sample], object] | None
+
+
+class Pipeline(Sink):
     def __init__(
-        self, feed: Feed, diagnoser: Diagnoser, run: Any, folder: Path | None, settings: dict[str, Any]
+        self,
+        feed: Feed,
+        diagnoser: Diagnoser,
+        peers: Peers,
+        outputs: Outputs,
+        settings: dict[str, Any],
+        on_poll: Callable[[], None],
     ) -> None:
-        self.on_finding: Callable[[Finding], object] | None = None
-        self.on_sample: Callable[[Sample], object] | None = None
-        self.on_attend: Callable[[], None] = lambda: None
-        self.dashboard: Any = False  # True or a layout, until the workspace has been saved
-        self.publisher: Publisher | None = None
         self.writer = feed.writer
-        self._feed = feed
         self._messages: Messages = feed.messages
-        self._diagnoser = diagnoser
-        self._run = run
-        self._folder = folder
-        self._settings = settings
+        self._feed, self._diagnoser, self._peers = feed, diagnoser, peers
+        self._outputs, self._settings, self._on_poll = outputs, settings, on_poll
+        self._publisher: Publisher | None = None
+        self._dashboard = outputs.dashboard  # until the workspace has been saved
         self._unreported: deque[Sample | Finding] = deque()
         self.writer.describe(settings=settings)
 
     @property
     def run(self) -> Any:
         """The W&B run that this watcher publishes to, or would."""
-        return self.publisher.run if self.publisher else None if self._run is False else active_run(self._run)
+        given = self._outputs.run
+        return self._publisher.run if self._publisher else None if given is False else active_run(given)
 
     def receive(self, event: Sample | Step) -> None:
         findings = self._diagnoser.feed(event)
@@ -69,60 +72,59 @@ class Pipeline:
             self._store(finding)
         self.writer.flush()
         self._feed.ended = True
-        self.attend()
-        if self.publisher is not None and not self.publisher.hears_finish:
-            with self._messages.guard(_PUBLISH):
-                self.publisher.drain()
+        self._publish(lambda publisher: publisher.poll() if publisher.hears_finish else publisher.drain())
+        self.poll()
 
-    def attend(self) -> None:
+    def poll(self) -> None:
         """Take up a run that has appeared, and publish what is waiting."""
-        with self._messages.guard(_PUBLISH):
-            self._find_home()
-            if self.publisher is not None:
-                self.publisher.poll()
-        if self.dashboard is not False and self.publisher is not None and FINDINGS in self._feed.worst:
-            layout, self.dashboard = self.dashboard, False
-            with self._messages.guard("save the dashboard; `wandb-watch dashboard ENTITY/PROJECT` does it later"):
-                save_dashboard(self.publisher.run, self.writer.record(), layout, self._messages)
-        self.on_attend()
+        self._publish(self._show)
+        self._on_poll()
 
     def call_back(self) -> None:
         while self._unreported:
             event = self._unreported.popleft()
-            if isinstance(event, Finding) and self.on_finding is not None:
-                self.on_finding(event)
-            elif isinstance(event, Sample) and self.on_sample is not None:
-                self.on_sample(event)
+            callback: Any = self._outputs.on_finding if isinstance(event, Finding) else self._outputs.on_sample
+            if callback is not None:
+                callback(event)
 
     def _store(self, event: Event) -> None:
-        with self._messages.guard("add to the record"):
-            self.writer.append(event)
+        self.writer.append(event)
         self._feed.add(event)
-        if isinstance(event, Finding) and self.standing.publishes:
+        if isinstance(event, Finding) and self._peers.publishes:
             self._messages.say(str(event))
         if isinstance(event, Finding) or (isinstance(event, Sample) and not event.skipped):
             self._unreported.append(event)
 
     def _prepare_for_sample(self) -> None:
-        if self.standing.scope is not None:
-            self.writer.describe(settings={**self._settings, "scope": self.standing.scope})
-        with self._messages.guard(_PUBLISH):
-            self._find_home()
-            if self.publisher is not None:
-                self.publisher.make_way(self._feed)
-        if self.publisher is None and self._run is not False and self.standing.publishes:
+        if self._peers.scope is not None:
+            self.writer.describe(settings={**self._settings, "scope": self._peers.scope})
+        self._publish(lambda publisher: publisher.make_way(self._feed))
+        if self._publisher is None and self._outputs.run is not False and self._peers.publishes:
             where = f"to {self.writer.path}" if self.writer.path else "to watcher.record, in memory,"
             self._messages.say(f"there is no active W&B run, so samples go {where} until there is one.")
 
+    def _show(self, publisher: Publisher) -> None:
+        publisher.poll()
+        if self._dashboard is not False and FINDINGS in self._feed.worst:
+            layout, self._dashboard = self._dashboard, False
+            with self._messages.guard("save the dashboard; `wandb-watch dashboard ENTITY/PROJECT` does it later"):
+                save_dashboard(publisher.run, self.writer.record(), layout, self._messages)
+
+    def _publish(self, action: Callable[[Publisher], None]) -> None:
+        """The boundary with the W&B client, whose failures must not cost the record anything."""
+        with self._messages.guard("publish to W&B; the record still has every sample"):
+            if self._publisher is None and self._peers.publishes:
+                self._find_home()
+            if self._publisher is not None:
+                action(self._publisher)
+
     def _find_home(self) -> None:
-        if self.publisher is not None or not self.standing.publishes:
-            return
-        if self._folder is not None and self.writer.path is None:
-            self.writer.place(self._folder)
+        if self._outputs.folder is not None and self.writer.path is None:
+            self.writer.place(self._outputs.folder)
         if (run := self.run) is not None:
-            self.publisher = publisher_of(run, self._messages)
-            self.publisher.feeds.append(self._feed)
-            self.publisher.describe(self._feed)
+            self._publisher = publisher_of(run, self._messages)
+            self._publisher.feeds.append(self._feed)
+            self._publisher.describe(self._feed)
             if self.writer.path is None:
-                self.writer.place(self.publisher.folder)
-            self.writer.continue_from(self.publisher.earlier_records())
+                self.writer.place(self._publisher.folder)
+            self.writer.continue_from(self._publisher.earlier_records())

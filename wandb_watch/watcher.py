@@ -13,21 +13,22 @@ from typing import Any
 
 from torch import nn
 
-from .capture.roles import unwrap
-from .capture.sampler import Sampler
 from .charts.default import as_layout
 from .diagnose.engine import Diagnoser
 from .diagnose.rule import Rule
-from .diagnose.spikes import NormHistory
+from .distributed.peers import Peers
 from .messages import Messages
+from .model.roles import unwrap
+from .model.sites import Sites
 from .options import DEFAULT_LOG, Options, Patterns, Splits, whole_number
-from .pipeline import Pipeline
+from .pipeline import Outputs, Pipeline
 from .publish.feed import Feed
 from .publish.run import active_run, check_run
 from .record.events import Finding, Sample
 from .record.record import Record
 from .record.writer import RecordWriter
 from .reduce.parts import Reducer
+from .sampler import Sampler, meter_for
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -37,10 +38,22 @@ _watchers: list[Watcher] = []
 class Watcher:
     """What `watch` returns. Calling it, or leaving its `with` block, closes it."""
 
-    def __init__(self, sampler: Sampler, pipeline: Pipeline, prefixes: Iterable[str]) -> None:
-        self._sampler = sampler
-        self._pipeline = pipeline
-        self._prefixes = set(prefixes)
+    def __init__(
+        self,
+        models: Mapping[str, nn.Module],
+        options: Options,
+        outputs: Outputs,
+        diagnoser: Diagnoser,
+        messages: Messages,
+    ) -> None:
+        sites, meter = Sites(models, options, messages), meter_for(options, messages)
+        peers, writer = Peers(sites, options, meter, messages), RecordWriter(models, messages)
+        feed = Feed(writer, outputs.max_keys, outputs.commit, outputs.attach_report, self.close, messages)
+        settings = {"log_freq": options.log_freq, "log": sorted(options.log), "clock": options.clock}
+        settings["max_keys"] = outputs.max_keys
+        self._pipeline = Pipeline(feed, diagnoser, peers, outputs, settings, self._close_if_abandoned)
+        self._sampler = Sampler(sites, options, meter, peers, messages, self._pipeline, diagnoser.spike_detector())
+        self._prefixes = set(models)
         self._pid = os.getpid()
 
     @property
@@ -65,16 +78,20 @@ class Watcher:
 
     def step(self) -> None:
         """Count one step, in a loop that has no torch optimizer. Call it after the update."""
-        self._sampler.step()
+        self._sampler.recorder.step()
+
+    def sample_next(self) -> None:
+        """Make the coming step a sampled one. If a step is already under way, it is the one after that."""
+        self._sampler.sample_next()
 
     @contextmanager
     def pause(self) -> Iterator[None]:
         """Take every hook off the models for the time of the block. Steps in it are counted, not measured."""
-        self._sampler.pause(True)
+        self._sampler.recorder.pause(True)
         try:
             yield
         finally:
-            self._sampler.pause(False)
+            self._sampler.recorder.pause(False)
 
     def state_dict(self) -> dict[str, Any]:
         """The step count, and where the record is. Save it with a checkpoint."""
@@ -97,7 +114,7 @@ class Watcher:
         _watchers.remove(self)
         atexit.unregister(self.close)
         self._sampler.close()
-        self._pipeline.end()
+        self._sampler.recorder.run(self._pipeline.end)
         self._pipeline.call_back()
 
     __call__ = close
@@ -212,26 +229,18 @@ def watch(
     _check_outlets(run, commit, on_finding=on_finding, on_sample=on_sample)
     messages = Messages(strict)
     named = _prefixed(models, idx, None if run is False else active_run(run))
-    feed = Feed(RecordWriter(named, messages), whole_number("max_keys", max_keys, 20), commit, messages)
     folder = None if dir is None else Path(dir).expanduser().absolute()
     if folder is not None and folder.is_file():
         raise NotADirectoryError(f"dir must be a folder, and {folder} is a file.")
-    settings = {"log_freq": options.log_freq, "log": sorted(options.log), "clock": options.clock, "max_keys": max_keys}
-    layout = as_layout(dashboard) if dashboard else False
-    pipeline = Pipeline(feed, Diagnoser(messages, mute, thresholds, rules), run, folder, settings)
-    sampler = Sampler(named, options, messages, pipeline, NormHistory().is_spike)
+    layout, max_keys = as_layout(dashboard) if dashboard else False, whole_number("max_keys", max_keys, 20)
+    outputs = Outputs(run, folder, commit, max_keys, layout, attach_report, on_finding, on_sample)
+    watcher = Watcher(named, options, outputs, Diagnoser(messages, mute, thresholds, rules, options.log), messages)
 
     # Every argument has passed. Only now is anything replaced or attached.
     unwatch(list(named.values()))
-    watcher = Watcher(sampler, pipeline, named)
-    pipeline.standing = sampler.peers
-    pipeline.on_finding, pipeline.on_sample = on_finding, on_sample
-    pipeline.on_attend, feed.on_finish = watcher._close_if_abandoned, watcher.close
-    pipeline.dashboard, feed.attach_report = layout, attach_report
     _watchers.append(watcher)
     atexit.register(watcher.close)
-    sampler.start()
-    pipeline.attend()
+    watcher._sampler.start()
     return watcher
 
 

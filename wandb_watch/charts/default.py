@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from ..schema.statistics import BY_NAME
 from .layout import Layout, Panel, Section
 
 # A large model's RMS keys do not reach W&B; its norms do.
 _ACTIV, _GRAD = ("activ_rms", "activ"), ("grad_rms", "grad_norm")
+
+
+def _panel(title: str, name: str, kind: str = "lines", **more: Any) -> Panel:
+    """A panel with the axis that the table of statistics gives."""
+    return Panel(title, name, kind, log=not BY_NAME[name].linear, worst=BY_NAME[name].worst, **more)
+
 
 DEFAULT_LAYOUT = Layout(
     [
@@ -25,36 +34,36 @@ DEFAULT_LAYOUT = Layout(
             [
                 Panel("Activations by depth", _ACTIV, "heatmap"),
                 Panel("Activations", _ACTIV, roles=3),
-                Panel("Largest value", "activ_absmax"),
-                Panel("Log Z of the output", "log_z", log=False),
+                _panel("Largest value", "activ_absmax"),
+                _panel("Log Z of the output", "log_z"),
             ],
         ),
         Section(
             "Attention heads",
             [
-                Panel("Largest logit", "attn_max_logit"),
-                Panel("Largest logit by head", "attn_max_logit", "heads"),
-                Panel("Entropy", "attn_entropy", log=False, worst="min"),
-                Panel("Entropy by head", "attn_entropy", "heads", log=False, worst="min"),
-                Panel("Query norm by head", "activ", "heads", part="q"),
-                Panel("Key norm by head", "activ", "heads", part="k"),
-                Panel("Value norm by head", "activ", "heads", part="v"),
+                _panel("Largest logit", "attn_max_logit"),
+                _panel("Largest logit by head", "attn_max_logit", "heads"),
+                _panel("Entropy", "attn_entropy"),
+                _panel("Entropy by head", "attn_entropy", "heads"),
+                _panel("Query norm by head", "activ", "heads", part="q"),
+                _panel("Key norm by head", "activ", "heads", part="k"),
+                _panel("Value norm by head", "activ", "heads", part="v"),
             ],
         ),
         Section(
             "Gated MLPs",
             [
-                Panel("Norm of the linear half", "activ", part="x"),
-                Panel("Norm of the gate", "activ", part="gate"),
-                Panel("Share of tokens by expert, %", "expert_load", "heads", log=False),
+                _panel("Norm of the linear half", "activ", part="x"),
+                _panel("Norm of the gate", "activ", part="gate"),
+                _panel("Share of tokens by expert, %", "expert_load", "heads"),
             ],
         ),
         Section(
             "Dead neurons",
             [
-                Panel("Dead units by depth, %", "dead_neurons", "heatmap", log=False),
-                Panel("Dormant units, %", "dormant_neurons", log=False),
-                Panel("Saturated units, %", "saturated_neurons", log=False),
+                _panel("Dead units by depth, %", "dead_neurons", "heatmap"),
+                _panel("Dormant units, %", "dormant_neurons"),
+                _panel("Saturated units, %", "saturated_neurons"),
             ],
         ),
         Section(
@@ -64,18 +73,18 @@ DEFAULT_LAYOUT = Layout(
         Section(
             "Weights and updates",
             [
-                Panel("Update ratio by depth", "update_ratio", "heatmap"),
-                Panel("Update ratio", "update_ratio", roles=7),
-                Panel("Weight norm", "weight_norm"),
-                Panel("Stable rank", "stable_rank", log=False),
+                _panel("Update ratio by depth", "update_ratio", "heatmap"),
+                _panel("Update ratio", "update_ratio", roles=7),
+                _panel("Weight norm", "weight_norm"),
+                _panel("Stable rank", "stable_rank"),
             ],
         ),
         Section(
             "Histograms",
             [
-                Panel("Activation values", "activations", "histogram"),
-                Panel("Gradient values", "gradients", "histogram"),
-                Panel("Weight values", "parameters", "histogram"),
+                _panel("Activation values", "activations", "histogram"),
+                _panel("Gradient values", "gradients", "histogram"),
+                _panel("Weight values", "parameters", "histogram"),
             ],
         ),
     ]

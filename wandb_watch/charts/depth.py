@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from ..record.keys import ROOT, block_of, parse_key, worst
+from ..schema.statistics import BY_NAME
 from .roles import is_minor
 
-HEATMAPS = {name: f"watch/{name}_by_depth" for name in ("activ_rms", "grad_rms", "update_ratio", "dead_neurons")}
+HEATMAPS = {name: f"watch/{name}_by_depth" for name, statistic in BY_NAME.items() if statistic.by_depth}
 _MAX_ROWS = 512  # W&B's limit on a histogram's bins
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from .._compat.wandb import name_view
 from .panels import Sections
 
 NAME = "wandb_watch"
@@ -49,7 +50,7 @@ def _ours(entity: str, project: str, name: str) -> Any:
 
     view = ws.Workspace(entity=entity, project=project, name=name)
     slug = "wandbwatch" + ("" if name == NAME else hashlib.sha256(name.encode()).hexdigest()[:8])
-    view._internal_name = f"nw-{slug}-v"  # the public way is a random name, and so a duplicate each time
+    name_view(view, f"nw-{slug}-v")
     try:
         return ws.Workspace.from_url(view.url)
     except ValueError as error:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 
 from ..messages import Messages
 from ..record.events import SEVERITIES, Finding, Sample, Step
 from ..record.record import Record
+from ..schema.statistics import BY_NAME
 from .rule import Rule
 from .rules import RULES, explains
+from .rules.gradients import GradientSpike
+from .spikes import NormHistory
 from .view import View
 
 _MOST_PER_KIND = 5
@@ -44,18 +48,32 @@ class Diagnoser:
         mute: str | Iterable[str] = (),
         thresholds: Mapping[str, float] | None = None,
         rules: Rule | Iterable[Rule] = (),
+        log: Collection[str] | None = None,
     ) -> None:
         self._messages = messages
         self._muted = {mute} if isinstance(mute, str) else set(mute)
         self._rules = _chosen(self._muted, thresholds or {}, rules)
         self.findings: list[Finding] = []
+        for rule in self._rules:
+            needed = [BY_NAME[name].logs for name in rule.needs if name in BY_NAME and log is not None]
+            if rule.kind in (thresholds or ()) and (
+                off := [logs for logs in needed if set(logs).isdisjoint(log or ())]
+            ):
+                messages.warn(
+                    f"{rule.kind} has a threshold, but it is off: it needs {off[0][0]!r} among the values of log."
+                )
+
+    def spike_detector(self) -> Callable[[float], bool]:
+        """A function that is given each step's gradient norm, and tells a spike just as the rule does."""
+        threshold = next(rule.threshold for rule in self._rules if isinstance(rule, GradientSpike))
+        return partial(NormHistory().is_spike, sigmas=threshold)
 
     def feed(self, event: Sample | Step) -> list[Finding]:
         """The new findings that `event` brings."""
         if isinstance(event, Step):
             return self._ask(lambda rule: rule.on_step(event))
         view = View(event)
-        return self._ask(lambda rule: rule.on_sample(view))
+        return self._ask(lambda rule: rule.on_sample(view) if all(map(view.has, rule.needs)) else ())
 
     def end(self) -> list[Finding]:
         return self._ask(lambda rule: rule.on_end())

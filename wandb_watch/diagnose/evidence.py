@@ -63,6 +63,8 @@ class Growths(dict[T, Growth]):
 
 
 def finite(values: Mapping[T, float]) -> dict[T, float]:
+    if math.isfinite(sum(values.values())):
+        return dict(values)
     return {item: value for item, value in values.items() if math.isfinite(value)}
 
 
@@ -98,15 +100,9 @@ def holder(parameters: Collection[str]) -> str:
 
 
 @lru_cache(maxsize=1)  # several rules ask about each sample
-def matrices(sample: View) -> Mapping[str, float]:
-    """The number of elements of each weight that is not a bias or tiny, from its norm and its RMS."""
-    sizes = {}
-    for kind in ("grad", "weight"):
-        rms = sample.sites(f"{kind}_rms")
-        for name, norm in finite(sample.sites(f"{kind}_norm")).items():
-            if rms.get(name) and "bias" not in name.rpartition(".")[2]:
-                sizes[name] = (norm / rms[name]) ** 2
-    return {name: size for name, size in sizes.items() if size > _LEAST_MATRIX + 0.5}
+def matrices(sample: View) -> Mapping[str, int]:
+    """The number of elements of each weight that is not a bias or tiny."""
+    return {name: n for name, n in sample.sizes.items() if n > _LEAST_MATRIX and "bias" not in name.rpartition(".")[2]}
 
 
 def share(names: Iterable[str], among: Iterable[str], sizes: Mapping[str, float]) -> float:

@@ -10,15 +10,17 @@ from .view import View
 
 
 class Rule:
-    """Looks at each sample or step in turn, and yields findings of one kind.
+    """Looks at each sample or step, and yields findings of one kind.
 
     A rule may repeat itself: a finding is raised once per kind and site. Each watcher works on a copy of
-    the rules that it is given. `threshold` is the one number that `thresholds=` can change.
+    the rules that it is given. `threshold` is the one number that `thresholds=` can change. `on_sample`
+    is called only for samples that have every statistic in `needs`.
     """
 
     kind = ""
     remedy = ""
     threshold = 0.0
+    needs: tuple[str, ...] = ()
 
     def on_sample(self, sample: View) -> Iterable[Finding]:
         return ()

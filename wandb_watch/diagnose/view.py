@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 
 from ..record.events import Sample
-from ..record.keys import Key, parse_key
+from ..record.keys import parse_key
 
-_parse = lru_cache(maxsize=2**16)(parse_key)
+_Columns = tuple[list[str], list[int]]  # names, and where their values are
 
 
 @lru_cache(maxsize=8)
-def _arranged(keys: tuple[str, ...]) -> tuple[dict[str, dict[str, str]], dict[str, dict[str, dict[str, str]]]]:
+def _arranged(keys: tuple[str, ...]) -> tuple[dict[str, _Columns], dict[str, dict[str, _Columns]]]:
     """The keys by statistic and site, and those that have parts by these too. Most samples have the same keys."""
-    whole: dict[str, dict[str, str]] = {}
-    parts: dict[str, dict[str, dict[str, str]]] = {}
-    for text in keys:
-        key = _parse(text)
-        if key.parts:
-            parts.setdefault(key.statistic, {}).setdefault(key.site, {})["/".join(key.parts)] = text
-        else:
-            whole.setdefault(key.statistic, {})[key.site] = text
+    whole: dict[str, _Columns] = {}
+    parts: dict[str, dict[str, _Columns]] = {}
+    for position, (statistic, site, rest) in enumerate(map(parse_key, keys)):
+        table = parts.setdefault(statistic, {}) if rest else whole
+        names, positions = table.setdefault(site if rest else statistic, ([], []))
+        names.append("/".join(rest) or site)
+        positions.append(position)
     return whole, parts
 
 
@@ -33,26 +33,35 @@ class View:
         self.values = sample.values
         self.facts = sample.facts
         self.skipped = sample.skipped
+        self._sizes = sample.sizes
         self._whole_keys, self._part_keys = _arranged(tuple(sample.values))
+        self._numbers = list(sample.values.values())
         self._sites: dict[str, dict[str, float]] = {}
         self._parts: dict[str, dict[str, dict[str, float]]] = {}
 
-    @cached_property
-    def entries(self) -> list[tuple[Key, float]]:
-        return [(_parse(key), value) for key, value in self.values.items()]
+    def has(self, statistic: str) -> bool:
+        return statistic in self._whole_keys or statistic in self._part_keys
 
     def sites(self, statistic: str) -> Mapping[str, float]:
         """Each site's value of `statistic`."""
         if statistic not in self._sites:
-            self._sites[statistic] = self._values_of(self._whole_keys.get(statistic, {}))
+            self._sites[statistic] = self._values_of(*self._whole_keys.get(statistic, ([], [])))
         return self._sites[statistic]
 
     def parts(self, statistic: str) -> Mapping[str, Mapping[str, float]]:
         """For each site, the values of its parts, heads or experts."""
         if statistic not in self._parts:
             keys = self._part_keys.get(statistic, {})
-            self._parts[statistic] = {site: self._values_of(own) for site, own in keys.items()}
+            self._parts[statistic] = {site: self._values_of(*own) for site, own in keys.items()}
         return self._parts[statistic]
 
-    def _values_of(self, keys: dict[str, str]) -> dict[str, float]:
-        return dict(zip(keys, map(self.values.__getitem__, keys.values()), strict=True))
+    @cached_property
+    def sizes(self) -> Mapping[str, int]:
+        """The number of elements of each parameter. Version 0.1.0 did not record it, but a norm and an RMS imply it."""
+        if self._sizes:
+            return self._sizes
+        pairs = [(self.sites(f"{kind}_norm"), self.sites(f"{kind}_rms")) for kind in ("grad", "weight")]
+        return {n: round((norms[n] / rms[n]) ** 2) for norms, rms in pairs for n in rms if 0 < rms[n] < math.inf}
+
+    def _values_of(self, names: list[str], positions: list[int]) -> dict[str, float]:
+        return dict(zip(names, map(self._numbers.__getitem__, positions), strict=True))

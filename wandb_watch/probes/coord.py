@@ -111,7 +111,7 @@ def _trial(
                 optimizer.step()
             recorder.end_step(t)
     finally:
-        recorder.listen(False)
+        recorder.close()
     rows = recorder.take()
     if not any(row.type == "out" for row in rows):
         raise ValueError("loss_fn ran no linear, convolution or embedding layer of the model that it was given.")

@@ -6,29 +6,35 @@ import difflib
 import functools
 import numbers
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..capture import compiled, fittings, private, roles
-from ..capture.entries import Entries, unobserved
-from ..capture.sites import Node, ParameterSite, Sites
-from ..capture.taps import Tap
-from ..capture.tensors import dense, local, main_output
+from .._compat import pytorch
+from ..measure.base import Call, ForwardMeasurer, ParameterMeasurer, Snapshot
+from ..measure.meter import Meter
+from ..measure.parameters import weights_of
 from ..messages import Messages
+from ..model import roles
+from ..model.plan import ModuleSite, plain_site
+from ..model.sites import Node, ParameterSite, Sites
+from ..model.tensors import dense
 from ..options import Options, matches
 from ..record.keys import parent_of
-from ..reduce.memory import blocks, flat, real
-from ..reduce.meter import Meter
-from ..reduce.parts import FAILED, Part, Partials, Reducer, Sum, wide_dtype
-from ..reduce.transfer import Transfer
+from ..reduce.batches import Result
+from ..reduce.buffer import Buffer
+from ..reduce.memory import blocks, flat, real, single_dtype, wide_dtype
+from ..schema.measurements import FAILED, SUM, Measurement
+from ..step.machine import Owner
+from ..step.record import StepRecord
+from ..step.recorder import Recorder
 
 Multiplier = Callable[[], Any]  # read at each use, since a schedule may move it
 
 _UNSCALED = "_unscaled"
-_LAYERS = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
+_LAYERS = (nn.Linear, nn.Bilinear, pytorch.Convolution, nn.Embedding, nn.EmbeddingBag)
 
 
 class Size(NamedTuple):
@@ -40,15 +46,14 @@ class Size(NamedTuple):
     t: int
 
 
-def _absolute(x: Tensor, factor: Any = 1.0) -> dict[str, Part]:
-    wide = wide_dtype(x.device)
+def _absolute(x: Tensor, factor: Any = 1.0) -> Result:
     factor = factor.detach().reshape(()).to(x.device) if isinstance(factor, Tensor) else factor
-    sums = [block.abs().sum(dtype=wide) * abs(factor) for block in blocks(flat(real(x)))]
-    return {"sum": Sum(*sums), "count": Sum(x.numel())}
+    sums = [block.abs().sum(dtype=wide_dtype(x.device)) for block in blocks(flat(real(x)))]
+    return [sum(sums[1:], sums[0]) * abs(factor), x.numel()]
 
 
 _OUT, _PARAM, _DELTA = (
-    Reducer(name, _absolute, lambda totals: totals["sum"] / totals["count"], on)
+    Measurement(name, on, {"sum": SUM, "count": SUM})
     for name, on in (("out", "activations"), ("param", "parameters"), ("delta", "updates"))
 )
 
@@ -81,76 +86,76 @@ def _layer_name(node: Node) -> str | None:
     # Conv1D is the linear layer of Hugging Face's GPT-2.
     if isinstance(module, _LAYERS) or type(module).__name__ == "Conv1D":
         return node.name
-    scaled = (p for name, p in module._parameters.items() if _own_multiplier(module, name) is not None)
+    scaled = (p for name, p in pytorch.parameters_of(module).items() if _own_multiplier(module, name) is not None)
     return node.name if any(p is not None and p.ndim > 1 for p in scaled) else None
 
 
-class SizeRecorder:
-    """Call `listen(True)` before each forward pass, and `end_step` after the optimizer's step."""
+class SizeRecorder(Owner, ForwardMeasurer, ParameterMeasurer):
+    """Call `listen(True)` before each forward pass, `end_step` after the optimizer's step, and `close` at the end."""
 
     def __init__(self, model: nn.Module, multipliers: Mapping[str, Multiplier], messages: Messages) -> None:
+        self.meter = Meter(messages, [])
         self._sites = Sites({"": model}, Options(), messages)
-        self._meter = Meter(messages)
-        self._hear = Entries(messages).hook(self._on_event, "measure a layer's output")
         nodes = [node for node in self._sites.walk() if node.reachable]
         self._multipliers = _assigned(multipliers, [node.name for node in nodes])
-        self._taps = [(node.module, self._tap(name)) for node in nodes if (name := _layer_name(node))]
-        self._listening = False
-        self._partials = Partials()
-        self._before: dict[str, Tensor] | None = None
-        self._sent: deque[tuple[int, Transfer]] = deque()
+        self._layers = [plain_site(name, node) for node in nodes if (name := _layer_name(node))]
+        self._sent: deque[StepRecord] = deque()
+        self._listening, self._t = False, 0
+        self._recorder = Recorder(self._sites, self.meter.slots, self, messages, self, self, gradients=False)
+        self._recorder.pause(True)
+        self._recorder.start()
 
     def listen(self, on: bool) -> None:
-        """Put the hooks on, or take them off. The first call of a step also keeps the weights as they are."""
-        if on and self._before is None:
-            self._before = unobserved(lambda: dict(self._effective()))
+        """Put the hooks on, or take them off."""
         if on != self._listening:
             self._listening = on
-            compiled.make_room()
-            for module, tap in self._taps:
-                (fittings.attach if on else fittings.detach)(module, tap)
+            self._recorder.pause(not on)
 
     def end_step(self, t: int) -> None:
         """Measure what the step changed, and send the whole step to the host."""
+        self._t = t
+        self._recorder.step()
+
+    def close(self) -> None:
         self.listen(False)
-        before, self._before = self._before or {}, None
-        unobserved(self._measure_parameters, before)
-        partials, self._partials = self._partials, Partials()
-        self._sent.append((t, unobserved(Transfer, partials)))
+        self._recorder.close()
 
     def take(self, wait: bool = True) -> list[Size]:
         """The rows of the steps that have ended; without `wait`, only of those that have reached the host."""
         rows = []
-        while self._sent and (wait or self._sent[0][1].ready()):
-            t, transfer = self._sent.popleft()
-            for slot, fields in transfer.totals().items():
-                if FAILED not in fields:
-                    finish = self._meter.reducers[slot.on, slot.reducer].finish
-                    value = finish(fields)
-                    rows.append(Size(float(value), slot.site, slot.reducer, t))
+        while self._sent and (wait or self._sent[0].buffer.ready()):
+            record = self._sent.popleft()
+            totals = record.buffer.totals()
+            failed = {(*place.detail, place.site) for place in totals.of(*FAILED.values())}
+            for place in totals.of(_OUT, _PARAM, _DELTA):
+                if (place.measurement.name, place.site) not in failed:
+                    total, count = totals[place].tolist()
+                    rows.append(Size(total / count, place.site, place.measurement.name, record.number or 0))
         return rows
 
-    def _tap(self, name: str) -> Tap:
-        hear = functools.partial(self._hear, name)
-        return Tap(hear, compiled.Port(hear, True), multihead=False, gated=False)
+    def receive(self, record: StepRecord) -> None:
+        record.number = self._t
+        record.buffer.send()
+        self._sent.append(record)
 
-    def _on_event(self, name: str, what: str, values: Sequence[Any], number: float, grad: bool) -> None:
-        # Checkpointing runs a layer again in the backward pass.
-        if what in ("return", "leave") and not private.in_backward():
-            x = dense(main_output(values[0]))
-            if x is not None:
-                self._meter.measure(self._partials, _OUT, name, x, self._multiplier(name))
+    def modules(self) -> list[ModuleSite]:
+        return self._layers
+
+    def returned(self, call: Call, output: Tensor) -> None:
+        if (x := dense(output)) is not None:
+            self.meter.measure(call.into, _OUT, call.site.name, _absolute, x, self._multiplier(call.site.name))
+
+    def snapshot(self, into: Buffer) -> Snapshot:
+        return _Weights(self, into)
 
     def _multiplier(self, layer: str) -> Any:
         return self._multipliers[layer]() if layer in self._multipliers else 1.0
 
-    def _effective(self) -> Iterator[tuple[str, Tensor]]:
+    def effective(self) -> Iterator[tuple[str, Tensor]]:
         """A copy of each parameter at the size at which the model uses it."""
-        self._sites.refresh_parameters()
-        for site in self._sites.parameters:
-            x = None if (parameter := site.get()) is None else local(parameter)
-            if x is not None and x.numel() and x.layout == torch.strided:
-                yield self._scaled(site, x.to(torch.promote_types(x.dtype, torch.float32), copy=True))
+        for site, x in weights_of(self._sites.parameters).items():
+            if x.numel() and x.layout == torch.strided:
+                yield self._scaled(site, x.to(single_dtype(x), copy=True))
 
     def _scaled(self, site: ParameterSite, x: Tensor) -> tuple[str, Tensor]:
         own = _own_multiplier(site.owner(), site.attribute)
@@ -158,12 +163,20 @@ class SizeRecorder:
             x = x * (factor.to(x.device) if isinstance(factor, Tensor) else factor)
         return site.name if own is None else site.name.removesuffix(_UNSCALED), x
 
-    def _measure_parameters(self, before: dict[str, Tensor]) -> None:
+
+class _Weights(Snapshot):
+    def __init__(self, sizes: SizeRecorder, into: Buffer) -> None:
+        super().__init__(into)
+        self._sizes = sizes
+        self._before = dict(sizes.effective())
+
+    def compare(self, optimizer: Any) -> None:
+        measure, before = self._sizes.meter.measure, self._before
         for name, old in before.items():
-            self._meter.measure(self._partials, _PARAM, name, old)
-        for name, new in self._effective():
+            measure(self.buffer, _PARAM, name, _absolute, old)
+        for name, new in self._sizes.effective():
             if name in before and before[name].shape == new.shape:
-                self._meter.measure(self._partials, _DELTA, name, new.sub_(before.pop(name)))
+                measure(self.buffer, _DELTA, name, _absolute, new.sub_(before.pop(name)))
 
 
 def _assigned(multipliers: Mapping[str, Multiplier], names: list[str]) -> dict[str, Multiplier]:

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..capture import optimizers
-from ..capture.entries import Entries
-from ..capture.gradients import Gradient, GradientProbe
-from ..capture.sites import Sites
+from ..measure.base import ParameterMeasurer
 from ..messages import Messages
+from ..model.sites import ParameterSite, Sites
+from ..model.tensors import unscaled
 from ..options import Options, whole_number
 from ..publish.run import active_run, check_run
-from ..record.keys import make_key
+from ..record.keys import LOSS_SCALE, make_key
 from ..reduce import running
-from ..reduce.meter import Meter
-from ..reduce.parts import Partials, Piece
-from ..reduce.transfer import Transfer
+from ..reduce.buffer import Buffer
+from ..reduce.slots import Slots
+from ..schema.measurements import REPLICATED, SHARDED
+from ..step.machine import Owner
+from ..step.record import StepRecord
+from ..step.recorder import Recorder
 from .epochs import EpochRows
-
-_OPTIONS = Options(log=frozenset(), reducers=(running.SPREAD,))
 
 
 class _WithoutBiases(Sites):
@@ -32,76 +31,54 @@ class _WithoutBiases(Sites):
         return "bias" not in name.rpartition(".")[2].split("_")
 
 
-def _all_finite(norms: list[Piece]) -> Tensor | bool:
-    """A flag that stays on the device, if any norm is on one."""
-    on_host = all(math.isfinite(norm) for norm in norms if not isinstance(norm, Tensor))
-    held = [norm for norm in norms if isinstance(norm, Tensor)]
-    return torch.stack([norm.to(held[0].device) for norm in held]).isfinite().all() & on_host if held else on_host
-
-
-class _Follower:
-    """The tracker's hooks and sums. The hooks hold on to this, so the tracker itself can go out of scope."""
+class _Follower(Owner, ParameterMeasurer):
+    """The tracker's sums. The hooks hold on to this, so the tracker itself can go out of scope."""
 
     def __init__(self, model: nn.Module, keep_bias: bool, messages: Messages) -> None:
         self._messages = messages
-        self._sites = (Sites if keep_bias else _WithoutBiases)({"": model}, _OPTIONS, messages)
-        self._sites.refresh_parameters()
+        self._sites = (Sites if keep_bias else _WithoutBiases)({"": model}, Options(), messages)
+        self._slots = Slots()
         self._running: dict[torch.device, running.Running] = {}
-        entries = Entries(messages)
-        self._probe = GradientProbe(self._sites, _OPTIONS, Meter(messages), entries, messages)
-        self.add = entries.hook(self._add, "track the gradients")
-        self.take = entries.hook(self._take, "sum up the gradients")
-        self._probe.track(True, False)
-        optimizers.listen(self)  # which is also how the loss scale becomes known
+        self.recorder = Recorder(self._sites, self._slots, self, messages, parameters=self)
+        self.recorder.start()
 
-    def close(self) -> None:
-        optimizers.stop_listening(self)
-        self._probe.track(False, False)
-        self._probe.reading = None
-
-    def _ignore(self, optimizer: Any, has_closure: bool = False) -> None:
-        """The user says when a step is taken."""
-
-    before_step = after_step = before_scaled_step = after_scaled_step = after_closure = _ignore
-
-    def _add(self, optimizer: Any) -> None:
-        sites, probe = self._sites, self._probe
-        if probe.reading is None and sites.refresh_parameters():
-            probe.rehook()
-        if sites.foreign:
-            self._messages.warn(f"{sites.foreign} keeps gradients where GradientTracker cannot read them rightly.")
-            return
-        held = None if optimizer is None else {id(p) for group in optimizer.param_groups for p in group["params"]}
-        stepped = {site.name: site for key, site in sites.by_id.items() if held is None or key in held}
-        probe.ensure(set(stepped))
-        if probe.reading is not None:
-            probe.reading.stepped |= stepped.keys()
-            gradients = {name: each for name, each in probe.reading.gradients.items() if name in stepped}
-            if any(stepped[name].shards > 1 for name in gradients):
+    def gradients(self, into: Buffer, found: dict[ParameterSite, Tensor], scale: Tensor | None) -> dict[str, Any]:
+        for site, x in found.items():
+            if site.shards > 1:
                 self._messages.say("of a sharded parameter, GradientTracker follows only this rank's shard.")
-            self._count(gradients)
+            if site.chosen and x.numel():
+                into.write(self._slots.place(running.SPREAD, site.name, 4), [running.spread(unscaled(x, scale))])
+        return {}
 
-    def _count(self, gradients: dict[str, Gradient]) -> None:
+    def add(self, optimizer: Any) -> None:
+        held = {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+        self.recorder.run(self._sites.refresh)
+        self.recorder.step(None if optimizer is None else {s.name for i, s in self._sites.by_id.items() if i in held})
+        if self._sites.foreign:
+            self._messages.warn(
+                f"{self._sites.foreign} keeps gradients where GradientTracker cannot read them rightly."
+            )
+
+    def receive(self, record: StepRecord) -> None:
+        """The results are taken from the record's buffer as they are, so nothing leaves the device."""
         by_device: dict[torch.device, dict[str, Tensor]] = {}
-        for name, gradient in gradients.items():
-            for parts in (gradient.partials or {}).values():
-                for vector in parts["spread"].pieces if "spread" in parts else ():
-                    assert isinstance(vector, Tensor)
-                    by_device.setdefault(vector.device, {})[name] = vector
+        taken: Any = True
         # Under a loss scale, an overflow is routine, and the scaler throws the step away.
-        scaled = [gradient.norm for gradient in gradients.values() if gradient.scale is not None]
-        taken = _all_finite(scaled)
+        scaled = any(place.site == LOSS_SCALE for place in record.buffer.places)
+        for place, (vector, *_), _ in record.buffer.writes if record.counted else ():
+            if place.measurement is running.SPREAD and place.site in record.stepped:
+                by_device.setdefault(vector.device, {})[place.site] = vector  # type: ignore
+            elif scaled and place.measurement in (REPLICATED, SHARDED):
+                finite = torch.as_tensor(vector).isfinite().all()
+                taken = finite if taken is True else taken & finite.to(taken.device)
         for device, spreads in by_device.items():
             if device not in self._running:
                 self._running[device] = running.Running(device)
             self._running[device].add(spreads, taken)
 
-    def _take(self) -> dict[str, dict[str, float]]:
+    def take(self) -> dict[str, dict[str, float]]:
         tables, self._running = self._running, {}
-        partials = Partials()
-        for table in tables.values():
-            partials.update(table.partials())
-        return running.describe(Transfer(partials).totals())
+        return {name: found for table in tables.values() for name, found in table.describe().items()}
 
 
 class GradientTracker:
@@ -127,7 +104,7 @@ class GradientTracker:
         self._rows: EpochRows | None = None
         self._epoch = 0
         self._follower = _Follower(model, keep_bias, self._messages)
-        self._finalizer = weakref.finalize(self, self._follower.close)
+        self._finalizer = weakref.finalize(self, self._follower.recorder.close)
 
     def update(self, optimizer: Any = None) -> None:
         """Count the latest backward pass's gradients as one step; only those of `optimizer`, if it is given."""
@@ -138,7 +115,7 @@ class GradientTracker:
         epoch = self._epoch if epoch is None else whole_number("epoch", epoch, 0)
         self._epoch = epoch + 1
         values: dict[str, float] = {}
-        for name, found in (self._follower.take() or {}).items():
+        for name, found in (self._follower.recorder.run(self._follower.take) or {}).items():
             mean, std = found.pop("mean"), found.pop("std")
             band = {"mean": mean, "mean_std_dev_up": mean + std, "mean_std_dev_down": mean - std}
             for section, statistics in (("gradient_distributions", band), ("other_gradient_stats", found)):

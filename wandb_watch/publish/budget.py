@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..messages import Messages
 from ..record.keys import ROOT, block_of, make_key, parse_key, worst
+from ..schema.statistics import STATISTICS
 
 # What can be derived, or matters least, in the order in which it is given up.
-_SECONDARY = (
-    "activ_mean", "activ_std", "weight_absmax", "grad_absmax", "weight_rms", "activ_grad_absmax",
-    "activ_grad_rms", "grad_rms", "activ_rms", "dormant_neurons", "activ_fp16_range", "update_lost",
-)  # fmt: skip
+_SECONDARY = [s.name for s in sorted(STATISTICS, key=lambda s: -s.spare) if s.spare]
 _RESERVED = 20  # for `watch/` keys, which are always published
 _FOLDS: dict[str, Callable[..., float]] = {"max": worst, "median": statistics.median}
 
@@ -55,17 +53,18 @@ class KeyBudget:
         self._room = max(max_keys - _RESERVED, 0)
         self._messages = messages
         self._keys: Sequence[str] = ()
-        self._choice: Choice = {}
+        self._plain: list[str] = []
+        self._folded: Choice = {}
         self._spent: set[str] = set()
 
     def apply(self, values: Mapping[str, object]) -> dict[str, object]:
         if (keys := list(values)) != self._keys:
             overview = {key: [key] for key in keys if key.startswith("watch/")}
-            self._keys, self._choice = keys, overview | self._choose([key for key in keys if key not in overview])
-        return {
-            key: values[key] if len(sources) == 1 else _FOLDS[key.rpartition("/")[2]](values[s] for s in sources)
-            for key, sources in self._choice.items()
-        }
+            self._keys, choice = keys, overview | self._choose([key for key in keys if key not in overview])
+            self._plain = [key for key, sources in choice.items() if len(sources) == 1]
+            self._folded = {key: sources for key, sources in choice.items() if len(sources) > 1}
+        row = dict(zip(self._plain, map(values.__getitem__, self._plain), strict=True))
+        return row | {key: _FOLDS[key.rpartition("/")[2]](values[s] for s in own) for key, own in self._folded.items()}
 
     def _choose(self, keys: Sequence[str]) -> Choice:
         choice = {key: [key] for key in keys}

@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ..messages import Messages
 from ..record.events import Event, Finding, Sample, Step
 from ..record.keys import GRAD_NORM, OVERVIEW, STEP, worst
 from ..record.writer import RecordWriter
 from .budget import KeyBudget
+from .pending import Row
 from .visuals import heatmaps
-
-Row = dict[str, Any]
 
 
 class Feed:
     """Holds the newest sample that is not yet published. The rest of a backlog is in the record."""
 
-    def __init__(self, writer: RecordWriter, max_keys: int, commit: bool | str, messages: Messages) -> None:
+    def __init__(
+        self,
+        writer: RecordWriter,
+        max_keys: int,
+        commit: bool | str,
+        attach_report: bool,
+        on_finish: Callable[[], None],
+        messages: Messages,
+    ) -> None:
         self.writer = writer
         self.commit = commit
         self.messages = messages
-        self.on_finish: Callable[[], None] = lambda: None
-        self.attach_report = True
+        self.on_finish = on_finish
+        self.attach_report = attach_report
         self.findings: list[Finding] = []
         self.worst: dict[str, float] = {}
         self.ended = False

@@ -1,8 +1,4 @@
-"""Publishing to one W&B run without dropping or moving any of the user's rows.
-
-A run has one pending row, and committing it uses up a step number that the user may need. So a sample
-joins the pending row, and the next waits until the user has committed that.
-"""
+"""Publishing the samples and findings of all the watchers of one W&B run."""
 
 from __future__ import annotations
 
@@ -14,13 +10,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .._compat import wandb as compat
 from ..messages import Messages
 from ..record.keys import STEP, worst
 from ..record.load import load, record_files
-from . import private
 from .budget import is_prominent
-from .feed import Feed, Row
+from .feed import Feed
 from .findings import announce, summarise, table
+from .pending import PendingRow, Row
 from .visuals import attach_report
 
 _publishers: dict[int, Publisher] = {}
@@ -35,7 +32,7 @@ def check_run(run: Any) -> None:
 def active_run(given: Any = None) -> Any:
     """`given`, or else `wandb.run`, if it can be logged to."""
     run = getattr(sys.modules.get("wandb"), "run", None) if given is None else given
-    return run if run and not getattr(run, "disabled", False) and not private.is_finished(run) else None
+    return run if run and not getattr(run, "disabled", False) and not compat.is_finished(run) else None
 
 
 def publisher_of(run: Any, messages: Messages) -> Publisher:
@@ -52,16 +49,11 @@ class Publisher:
         self.feeds: list[Feed] = []
         self._messages = messages
         self._pid = os.getpid()
-        self._defined: set[str] = set()
         self._saved: dict[Path, int] = {}
         self._announced: dict[Feed, int] = {}
-        self._pending: Row | None = None  # what we have in the uncommitted row
-        self._pending_at: int | None = None
-        self._polled_at: int | None = None
+        self._pending = PendingRow(run, STEP, is_prominent)
         self._summary_is_due = False
-        # Shared mode has no step of its own to disturb, and none to read.
-        self._shared = getattr(run.settings, "mode", None) == "shared"
-        self.hears_finish = private.call_before_finish(run, self.finish)
+        self.hears_finish = compat.call_before_finish(run, self.finish)
         if not self.hears_finish:
             messages.warn("this wandb has no finish hook that we know, so call unwatch() before run.finish().")
         atexit.register(self.finish)  # registered after wandb's own, so it runs while the run is open
@@ -85,12 +77,13 @@ class Publisher:
     def poll(self) -> None:
         """Publish what can be published now."""
         self._announce_findings()
-        # A last backlog is published whole.
-        ready = [feed for feed in self.feeds if feed.waiting == 1 or (feed.waiting and not feed.ended)]
-        step = None if self._pending is None else self._follow_commits(must_know=bool(ready))
-        for feed in ready:
-            self._offer(feed, step)
-            step = None
+        # A commit puts the row's own values into the summary, in the place of the worst.
+        if self._summary_is_due and self._pending.may_have_left():
+            self._summary_is_due = False
+            self._update_summary()
+        for feed in self.feeds:
+            if feed.waiting == 1 or (feed.waiting and not feed.ended):  # a last backlog is published whole
+                self._offer(feed)
 
     def make_way(self, feed: Feed) -> None:
         """A new sample is about to join `feed`."""
@@ -112,52 +105,20 @@ class Publisher:
             # The table is whole each time, so it may take the place of one that is still pending.
             self.run.log(table([finding for feed in self.feeds for finding in feed.findings]), commit=False)
 
-    def _follow_commits(self, must_know: bool) -> int | None:
-        """See what became of the pending row. Gives the run's step if that was asked for, and the row is gone."""
-        commits, step = private.commits_made(self.run), None
-        if commits is not None and commits == self._polled_at:
-            return None
-        if must_know or commits is None:  # asking blocks on the service, and the summary can go by the local count
-            self._polled_at, step = commits, self.run.step
-            if step == self._pending_at:
-                return None
-            self._pending = None
-        if self._summary_is_due:  # the commit has put the row's own values there
-            self._summary_is_due = False
-            self._update_summary()
-        return step
-
-    def _offer(self, feed: Feed, step: int | None) -> None:
-        always = feed.commit is True or self._shared
-        if self._pending is not None and self._pending[STEP] != feed.next_step:
-            if feed.commit is False and not always:
+    def _offer(self, feed: Feed) -> None:
+        if (pending := self._pending.ours()) is not None and pending[STEP] != feed.next_step:
+            if feed.commit is False:
                 return
-            self._commit()
+            self._pending.commit()
         self.describe(feed)
-        self._log(feed.take(), always, step)
+        self._log(feed.take(), feed.commit is True)
         self._save(feed, finished=False)
 
-    def _commit(self) -> None:
-        if self._pending is not None and self.run.step == self._pending_at:
-            self.run.log({}, commit=True)
-        self._pending = None
-
-    def _log(self, row: Row, commit: bool, step: int | None = None) -> None:
-        """`step` is the run's, if that is known."""
-        for key in row.keys() - self._defined:
-            # One exact name each: overlapping globs, such as a framework's `*`, resolve at random.
-            axis = {} if key == STEP else {"step_metric": STEP, "step_sync": False}
-            if "*" not in key:
-                self.run.define_metric(key, hidden=not is_prominent(key), **axis)
-            self._defined.add(key)
-        if self._pending is not None:
-            row = _together(self._pending, row)
-        elif not commit:
-            self._pending_at = self.run.step if step is None else step
-            self._polled_at, self._summary_is_due = private.commits_made(self.run), True
-        self.run.log(row, commit=commit)
-        self._pending = None if commit else {k: v for k, v in row.items() if k.startswith("watch/")}
-        if commit:
+    def _log(self, row: Row, commit: bool) -> None:
+        pending = self._pending.ours()
+        self._pending.log(row if pending is None else _together(pending, row), commit)
+        self._summary_is_due = self._pending.ours() is not None
+        if not self._summary_is_due:
             self._update_summary()
 
     def _update_summary(self) -> None:
@@ -181,13 +142,13 @@ class Publisher:
         self.poll()
         rows = sorted((row for feed in self.feeds for row in feed.take_all()), key=lambda row: row[STEP])
         for step, same in itertools.groupby(rows, lambda row: row[STEP]):
-            if self._pending is not None and self._pending[STEP] != step:
-                self._commit()
+            if (pending := self._pending.ours()) is not None and pending[STEP] != step:
+                self._pending.commit()
             row: Row = {}
             for each in same:
                 row = _together(row, each)
             self._log(row, commit=True)
-        self._commit()
+        self._pending.commit()
         self._update_summary()
 
     def finish(self) -> None:
@@ -198,7 +159,7 @@ class Publisher:
         for feed in self.feeds:
             with self._messages.guard("close a watcher as its run finished"):
                 feed.on_finish()
-        if private.is_finished(self.run):
+        if compat.is_finished(self.run):
             return
         with self._messages.guard("publish the last samples to W&B"):
             self.drain()

@@ -30,7 +30,8 @@ class Sample:
     """All that was measured on one optimizer step.
 
     `values` is in execution order. `facts` holds lists of sites that share a property, such as
-    `no_gradient`. A `skipped` sample is of a step that the gradient scaler threw away.
+    `no_gradient`. A `skipped` sample is of a step that the gradient scaler threw away. `sizes` has the number
+    of elements of each parameter.
     """
 
     step: int
@@ -38,6 +39,7 @@ class Sample:
     histograms: Mapping[str, Histogram] = field(default_factory=dict)
     facts: Mapping[str, list[str]] = field(default_factory=dict)
     skipped: bool = False
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,7 +62,12 @@ class Encoder:
         if isinstance(event, Step):
             carriers = _json(event.carriers) if event.carriers else b""
             return _frame(b"T", STEP_FIELDS.pack(event.step, event.grad_norm, event.skipped) + carriers)
-        schema = {"keys": list(event.values), "histograms": list(event.histograms), "facts": dict(event.facts)}
+        schema: dict[str, Any] = {
+            "keys": list(event.values),
+            "histograms": list(event.histograms),
+            "facts": dict(event.facts),
+        }
+        schema["sizes"] = dict(event.sizes)
         keys = b"" if schema == self._schema else _frame(b"K", zlib.compress(_json(schema), 1))
         numbers = [np.fromiter(event.values.values(), "<f8", len(event.values))]
         numbers += [np.r_[h.low, h.high, h.counts].astype("<f8") for h in event.histograms.values()]
@@ -88,6 +93,7 @@ class _Schema:
         self.index = {key: i for i, key in enumerate(keys)}
         self.histograms = _checked(schema["histograms"], list, str)
         self.facts = {name: _checked(sites, list, str) for name, sites in schema["facts"].items()}
+        self.sizes = _checked(schema.get("sizes", {}), dict, int)
 
     def sample(self, payload: bytes) -> Sample:
         step, skipped = _SAMPLE.unpack_from(payload)
@@ -100,7 +106,7 @@ class _Schema:
             key: Histogram(float(row[0]), float(row[1]), row[2:])
             for key, row in zip(self.histograms, rows, strict=True)
         }
-        return Sample(step, Row(self.index, numbers[:scalars]), histograms, self.facts, bool(skipped))
+        return Sample(step, Row(self.index, numbers[:scalars]), histograms, self.facts, bool(skipped), self.sizes)
 
 
 def _step(payload: bytes) -> Step:

@@ -15,6 +15,8 @@ UPDATE_RATIO = "watch/update_ratio"
 NONFINITE = "watch/nonfinite"
 FINDINGS = "watch/findings"
 OVERHEAD = "watch/overhead"
+LR = "watch/lr"
+LOSS_SCALE = "watch/loss_scale"
 
 # Overview keys that are the largest value of one statistic over all sites.
 WORST_OF = {

@@ -78,7 +78,9 @@ def merged(first: Sample, second: Sample) -> Sample:
         values[key] = worst((values.get(key, value), value))
     names = {**first.facts, **second.facts}
     facts = {name: [*first.facts.get(name, ()), *second.facts.get(name, ())] for name in names}
-    return Sample(first.step, values, {**first.histograms, **second.histograms}, facts)
+    return Sample(
+        first.step, values, {**first.histograms, **second.histograms}, facts, False, {**first.sizes, **second.sizes}
+    )
 
 
 def _side_by_side(histories: list[list[Event]]) -> list[Event]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from .._compat.wandb import message_type
 from .format import MAX_FRAME, RecordError
 
 _MAGIC = b":W&B\xe1\xbe"
@@ -69,7 +70,8 @@ def read_messages(path: Path, blocks: range | None = None, containing: bytes = b
     that hold these bytes.
     """
     from google.protobuf.message import DecodeError
-    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
+
+    Record = message_type()
 
     with path.open("rb") as stream:
         if not _MAGIC.startswith(stream.read(len(_MAGIC) + 1)[: len(_MAGIC)]):

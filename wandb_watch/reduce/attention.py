@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from . import kernels
-from .memory import CPU_BLOCK, DEVICE_BLOCK
-from .parts import Max, Part, Piece, Reducer, Sum, Value
+from .batches import Batcher, Result
+from .memory import CPU_BLOCK, DEVICE_BLOCK, single_dtype
 
 QUERIES = 128  # of a longer sequence, this many evenly spaced query positions are measured
 _MASKED = -1e30  # additive masks use -inf, or the lowest number of their dtype
@@ -32,14 +33,14 @@ def _tiles(batch: int, queries: int, per_query: int, on_cpu: bool, bands: int = 
             yield slice(b, b + room // rows), slice(q, q + rows)
 
 
-def _heads_in_kernels(logits: Tensor, masked: float) -> tuple[Piece, Piece, Piece]:
-    """Each head's largest logit, summed entropy and number of rows. Fully masked rows do not count."""
+def _heads_in_kernels(logits: Tensor, masked: float) -> tuple[Any, ...]:
+    """Each head's summed entropy, number of rows and largest logit. Fully masked rows do not count."""
     top, entropy, _ = kernels.softmax(logits)
     seen = ~(top <= masked)
-    return top.max((0, 2)), entropy.sum((0, 2), where=seen), seen.sum((0, 2), np.float64)
+    return entropy.sum((0, 2), where=seen), seen.sum((0, 2), np.float64), top.max((0, 2))
 
 
-def _heads_in_tensors(logits: Tensor, masked: float) -> tuple[Piece, Piece, Piece]:
+def _heads_in_tensors(logits: Tensor, masked: float) -> tuple[Any, ...]:
     """The same on any device. The logits are overwritten."""
     top = logits.amax(-1, keepdim=True)
     hidden = (top <= masked).squeeze(-1)
@@ -48,22 +49,31 @@ def _heads_in_tensors(logits: Tensor, masked: float) -> tuple[Piece, Piece, Piec
     weights = shifted.exp()
     total = weights.sum(-1)
     entropy = total.log() - weights.mul_(shifted).sum(-1) / total
-    return top.amax((0, 2, 3)), entropy.masked_fill_(hidden, 0.0).sum((0, 2)), (~hidden).sum((0, 2))
+    return entropy.masked_fill_(hidden, 0.0).sum((0, 2)), (~hidden).sum((0, 2)), top.amax((0, 2, 3))
 
 
-def _head_parts(tiles: Iterable[Tensor], masked: float) -> dict[str, Part]:
-    """From (batch, head, query, key) logits, which may be overwritten."""
-    found, heads = [], 0
-    for logits in tiles:
-        heads = logits.shape[1]
-        found.append((_heads_in_kernels if kernels.can_read(logits) else _heads_in_tensors)(logits, masked))
-    tops, entropies, rows = zip(*found, strict=True)
-    return {f"top:{heads}": Max(*tops), f"entropy:{heads}": Sum(*entropies), f"rows:{heads}": Sum(*rows)}
+def _by_head(tiles: Iterable[Tensor], masked: float, layers: int) -> list[Any]:
+    """From (batch, head, query, key) logits, which may be overwritten. Each layer's heads make a row."""
+    found = [(_heads_in_kernels if kernels.can_read(x) else _heads_in_tensors)(x, masked) for x in tiles]
+    entropy, rows, top = found[0]
+    for more in found[1:]:
+        larger = torch.maximum if isinstance(top, Tensor) else np.maximum
+        entropy, rows, top = entropy + more[0], rows + more[1], larger(top, more[2])
+    return [each.reshape(layers, -1) for each in (entropy, rows, top)]
+
+
+def head_count(x: Tensor) -> int:
+    return x.shape[-3] if x.ndim > 3 else 1
+
+
+def _side_by_side(stack: Tensor) -> Tensor:
+    """The heads of several layers, as if they were those of one."""
+    return stack.transpose(0, 1).flatten(1, 2)
 
 
 def _four_axes(x: Tensor) -> Tensor:
     """`x` as (batch, head, position, feature). With no axis for heads there is one head."""
-    return x.reshape(-1, 1, *x.shape[-2:]) if x.ndim < 4 else x.flatten(0, -4)
+    return x if x.ndim == 4 else x.reshape(-1, 1, *x.shape[-2:]) if x.ndim < 4 else x.flatten(0, -4)
 
 
 def _floor(dtype: torch.dtype) -> float:
@@ -71,17 +81,22 @@ def _floor(dtype: torch.dtype) -> float:
 
 
 def from_projections(
-    q: Tensor, k: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None
-) -> dict[str, Part]:
+    batcher: Batcher, q: Tensor, k: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None
+) -> Result:
     """From the arguments of `scaled_dot_product_attention`."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    length, keys = q.shape[-2], k.shape[-2]
+    length = q.shape[-2]
     chosen = positions(length, QUERIES)
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    floor = _floor(q.dtype if mask is None else mask.dtype)
+    tensors = [q[..., chosen, :] if length > QUERIES else q, k]
     if mask is not None:
-        mask = _four_axes(mask.expand(*q.shape[:-1], keys)[..., chosen, :])
-    q, k = _four_axes(q[..., chosen, :]), _four_axes(k)
+        tensors.append(mask.expand(*q.shape[:-1], k.shape[-2])[..., chosen, :])
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    return batcher.reduce(_from_stacks, list(map(_four_axes, tensors)), length, causal, scale)
+
+
+def _from_stacks(*arguments: Any) -> list[Any]:
+    *stacks, length, causal, scale = arguments
+    q, k, mask, *_ = (*map(_side_by_side, stacks), None)
+    wide, keys, chosen = single_dtype(q), k.shape[-2], positions(length, QUERIES)
     batch, heads, queries, size = q.shape
     k = k.to(wide).contiguous().expand(batch, -1, -1, -1)  # or every tile's product would copy it
     sharing = heads // k.shape[1]
@@ -107,29 +122,16 @@ def from_projections(
                 logits += mask[b, :, t, seen]
             yield logits
 
-    return _head_parts(tiles(), floor)
+    return _by_head(tiles(), _floor(q.dtype if mask is None else mask.dtype), len(stacks[0]))
 
 
-def from_logits(logits: Tensor) -> dict[str, Part]:
-    """From the input of an attention softmax, with the mask already in it."""
-    wide = torch.promote_types(logits.dtype, torch.float32)
-    x = _four_axes(logits[..., positions(logits.shape[-2], QUERIES), :])
+def from_logits(batcher: Batcher, logits: Tensor, shifted: bool) -> Result:
+    """From the input of an attention softmax, with the mask already in it. Of `shifted` rows the largest is 0."""
+    return batcher.reduce(_from_logits, [_four_axes(logits[..., positions(logits.shape[-2], QUERIES), :])], shifted)
+
+
+def _from_logits(stack: Tensor, shifted: bool) -> list[Any]:
+    x = _side_by_side(stack)
     tiles = _tiles(len(x), x.shape[2], x.shape[1] * x.shape[3], x.is_cpu)
-    return _head_parts((x[b, :, t].to(wide, copy=True) for b, t in tiles), _floor(logits.dtype))
-
-
-def _finish(totals: Mapping[str, Value]) -> dict[str, Value]:
-    heads = next(iter(totals)).partition(":")[2]
-    tops, entropies, rows = (totals.get(f"{name}:{heads}", ()) for name in ("top", "entropy", "rows"))
-    seen = [head for head, count in enumerate(rows) if count]
-    values = {f"attn_max_logit/{head}": tops[head] for head in seen if len(tops)}
-    return values | {f"attn_entropy/{head}": entropies[head] / rows[head] for head in seen}
-
-
-def _entropy_only(logits: Tensor) -> dict[str, Part]:
-    return {name: part for name, part in from_logits(logits).items() if not name.startswith("top")}
-
-
-FROM_PROJECTIONS = Reducer("attention", from_projections, _finish, per_feature=True)
-FROM_LOGITS = Reducer("attention", from_logits, _finish, per_feature=True)
-FROM_SHIFTED_LOGITS = Reducer("attention", _entropy_only, _finish, per_feature=True)
+    found = _by_head((x[b, :, t].to(single_dtype(x), copy=True) for b, t in tiles), _floor(x.dtype), len(stack))
+    return found[:2] if shifted else found

@@ -54,6 +54,12 @@ def moments(x: Tensor) -> tuple[float, float, float]:
         return float(found[:, 0].sum()), float(found[:, 1].sum()), float(found[:, 2].max())
 
 
+def number(x: Tensor) -> float | Tensor:
+    """The value of a tensor of one element: now if that takes no waiting, or else as a copy on its device."""
+    x = x.detach()
+    return x.item() if can_read(x) else x.reshape(()).clone()
+
+
 def chunked_moments(x: Tensor) -> tuple[list[float], list[np.ndarray], list[float]]:
     """Of (row, chunk, feature) values, block by block: the sum, each chunk's squares, and the largest magnitude."""
     found = [native.chunked_moments(block.data_ptr(), *block.shape) for block in _ready_blocks(x)]

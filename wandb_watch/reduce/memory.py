@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+
 CPU_BLOCK = 2**18
 DEVICE_BLOCK = 2**24
 _REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The widest float that `device` has."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def single_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of `x`, or float32 if that is wider."""
+    return x.dtype if x.element_size() >= 4 else torch.float32
 
 
 def real(x: Tensor) -> Tensor:
@@ -34,17 +46,17 @@ def flat(x: Tensor) -> Tensor:
     return in_memory_order(x).reshape(-1)
 
 
-def blocks(x: Tensor) -> Sequence[Tensor]:
-    """`x` cut along its first axis into pieces small enough to convert and reuse."""
+def blocks(x: Tensor, axis: int = 0) -> Sequence[Tensor]:
+    """`x` cut along `axis` into pieces small enough to convert and reuse."""
     limit = CPU_BLOCK if x.is_cpu else DEVICE_BLOCK
     size = x.numel()
-    return (x,) if size <= limit else x.split(max(1, limit * len(x) // size))
+    return (x,) if size <= limit else x.split(max(1, limit * x.shape[axis] // size), axis)
 
 
-def batches(tensors: Sequence[Tensor], chosen: Iterable[int]) -> Iterator[tuple[list[int], list[Tensor]]]:
-    """The chosen tensors by device and dtype, as multi-tensor kernels need them."""
-    groups: dict[Any, list[int]] = {}
-    for i in chosen:
-        groups.setdefault((tensors[i].device, tensors[i].dtype), []).append(i)
-    for indices in groups.values():
-        yield indices, [tensors[i] for i in indices]
+def by_kind(tensors: Mapping[T, Tensor]) -> Iterator[tuple[list[T], list[Tensor]]]:
+    """The keys and the tensors, by device and dtype, as multi-tensor kernels need them."""
+    groups: dict[Any, list[T]] = {}
+    for key, x in tensors.items():
+        groups.setdefault((x.device, x.dtype), []).append(key)
+    for keys in groups.values():
+        yield keys, [tensors[key] for key in keys]

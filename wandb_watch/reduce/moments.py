@@ -7,198 +7,85 @@ over 5e7 elements. Without the compiled kernels, the CPU converts a block at a t
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
+from .._compat import pytorch
 from . import kernels
-from .memory import CPU_BLOCK, batches, blocks, flat, real
-from .parts import AbsMax, Max, Part, Piece, Reducer, Squares, Sum, Value, wide_dtype
-from .splits import Layout
+from .batches import Batcher, Result
+from .memory import blocks, by_kind, flat, real, single_dtype, wide_dtype
 
-FLOAT16_MAX = 65504.0
-_SMALL = 2**12  # below this, one multi-tensor call beats blocks on the CPU too
+_FEW = 2**12  # elements; below this, one multi-tensor call beats blocks on the CPU too
 
 
-_scratch = threading.local()
-
-
-def _widened(block: Tensor) -> Tensor:
-    """A CPU block as float64, valid until the next call. Fresh memory would cost more than the sums."""
-    size = block.numel()
-    if size <= _SMALL or size > CPU_BLOCK or block.dtype == torch.float64:
-        return block.double()
-    if not hasattr(_scratch, "buffer"):
-        with torch.inference_mode(False):
-            _scratch.buffer = torch.empty(CPU_BLOCK, dtype=torch.float64, device="cpu")
-    return _scratch.buffer[:size].view(block.shape).copy_(block)
-
-
-def _sums_in_kernels(x: Tensor, chunk: int) -> tuple[Sequence[Piece], ...]:
-    """Sums, sums of squares, extremes, and sums of squares per chunk, in one pass."""
+def moments(x: Tensor, batcher: Batcher, chunk: int = 0) -> Result:
+    """Largest magnitude, count, sum of squares and sum; with `chunk`, the squares of each chunk of features too."""
+    x = real(x)
+    if not kernels.can_read(x):
+        return batcher.reduce(_of_stack, [x.reshape(-1, x.shape[-1] // chunk, chunk) if chunk else flat(x)])
     if not chunk:
         total, squares, absmax = kernels.moments(x)
-        return (total,), (squares,), (absmax,), ()
-    sums, chunks, extremes = kernels.chunked_moments(x.reshape(-1, x.shape[-1] // chunk, chunk))
-    return sums, [float(each.sum()) for each in chunks], extremes, chunks
+        return absmax, x.numel(), squares, total
+    sums, chunks, tops = kernels.chunked_moments(x.reshape(-1, x.shape[-1] // chunk, chunk))
+    by_chunk = sum(chunks[1:], chunks[0])
+    return [float(np.max(tops)) if tops[1:] else tops[0], x.numel(), sum(by_chunk.tolist()), sum(sums), by_chunk]
 
 
-def _sums_in_blocks(x: Tensor, chunk: int) -> tuple[list[Tensor], ...]:
-    """The same in torch operations, as the CPU is quickest."""
-    sums, squares, chunks = [], [], []
-    extremes: list[Tensor] = []
-    for block in blocks(x.reshape(-1, x.shape[-1] // chunk, chunk) if chunk else flat(x)):
-        extremes += [*block.aminmax()]
-        block = _widened(block)
-        sums.append(block.sum())
-        if chunk:
-            chunks.append(torch.linalg.vector_norm(block, dim=2).square_().sum(0))
-        squares.append(chunks[-1].sum() if chunk else block.dot(block))
-    return sums, squares, extremes, chunks
+def _of_stack(x: Tensor) -> list[Any]:
+    """`moments` of (tensor, element) or (tensor, row, chunk, feature) values, in torch operations."""
+    rows, chunks = x.flatten(1), []
+    if x.is_cpu:
+        found = []
+        for block in blocks(x, 1):
+            wide = block.double()
+            squares = (wide * wide).sum((1, 3)) if x.ndim > 2 else torch.linalg.vecdot(wide, wide)[:, None]
+            found.append((block.flatten(1).abs().amax(1), squares, wide.flatten(1).sum(1)))
+        tops, squares, sums = (torch.stack(each) for each in zip(*found, strict=True))
+        return [tops.amax(0), rows.shape[1], squares.sum((0, 2)), sums.sum(0), squares.sum(0)][: 4 + (x.ndim > 2)]
+    # An accelerator's kernels widen as they read, so nothing is copied.
+    if x.ndim > 2:
+        chunks.append(vector_norm(x, dim=3, dtype=single_dtype(x)).to(wide_dtype(x.device)).square_().sum(1))
+    squares = torch.stack(pytorch.foreach_norm(rows.unbind(), 2, dtype=wide_dtype(x.device))).square_()
+    return [vector_norm(rows, math.inf, 1), rows.shape[1], squares, rows.sum(1, dtype=single_dtype(x)), *chunks]
 
 
-def _sums_at_once(x: Tensor, chunk: int) -> tuple[list[Tensor], ...]:
-    """The same on an accelerator, whose kernels widen as they read: three passes, and no copy."""
-    single = torch.promote_types(x.dtype, torch.float32)
-    chunks = []
-    if chunk:
-        rows = torch.linalg.vector_norm(x.reshape(-1, x.shape[-1] // chunk, chunk), dim=2, dtype=single)
-        chunks.append(rows.to(wide_dtype(x.device)).square_().sum(0))
-    x = flat(x)
-    return [x.sum(dtype=single)], [tensor_norms([x])[0].square()], [*x.aminmax()], chunks
-
-
-def moments(x: Tensor, layout: Layout | None = None) -> dict[str, Part]:
-    """Count, sum, sum of squares and largest magnitude; with a layout, the squares of each chunk too."""
-    half = x.dtype == torch.float16
+def absmax(x: Tensor) -> Result:
+    """Only the first field of `moments`."""
     x = real(x)
-    chunk = layout.chunk if layout is not None and x.shape[-1] % layout.chunk == 0 else 0
-    way = _sums_in_kernels if kernels.can_read(x) else _sums_in_blocks if x.is_cpu else _sums_at_once
-    sums, squares, extremes, chunks = way(x, chunk)
-    parts = {"count": Sum(x.numel()), "sum": Sum(*sums), "squares": Sum(*squares), "absmax": AbsMax(*extremes)}
-    if chunks:
-        parts[f"chunks:{x.shape[-1]}"] = Sum(*chunks)
-    if half:
-        parts["half"] = Max(1.0)
-    return parts
+    if kernels.can_read(x):
+        return kernels.moments(x)[2:]
+    return [x.abs().amax() if x.is_cpu else vector_norm(x, math.inf)]  # the CPU's infinity norm is slow
 
 
-def _described(totals: Mapping[str, Value]) -> tuple[Value, ...]:
-    squares, count = totals["squares"], totals["count"]
-    mean, mean_square = totals["sum"] / count, squares / count
-    variance = max(mean_square - mean * mean, 0.0)  # a NaN in first place stays
-    return squares**0.5, mean_square**0.5, totals["absmax"], mean, variance**0.5
+def squares(tensors: Sequence[Tensor]) -> list[Any]:
+    """The sum of the squares of each tensor, in a few launches on an accelerator."""
+    found: list[Any] = [kernels.moments(x)[1] if kernels.can_read(x) else None for x in tensors]
+    rest = {i: real(x) for i, x in enumerate(tensors) if found[i] is None}
+    for i in [i for i, x in rest.items() if x.is_cpu and x.numel() > _FEW]:
+        found[i] = torch.stack([(wide := block.double()).dot(wide) for block in blocks(flat(rest.pop(i)))]).sum()
+    for indices, batch in by_kind(rest):
+        norms = pytorch.foreach_norm(batch, 2, dtype=wide_dtype(batch[0].device))
+        for i, value in zip(indices, pytorch.foreach_mul(norms, norms), strict=True):
+            found[i] = value
+    return found
 
 
-def describe(totals: Mapping[str, Value]) -> dict[str, Value]:
-    """Norm, RMS, largest magnitude, mean and (population) standard deviation, from `moments`."""
-    return dict(zip(("norm", "rms", "absmax", "mean", "std"), _described(totals), strict=True))
-
-
-def _finish_activation(totals: Mapping[str, Value], layout: Layout | None = None) -> dict[str, Value]:
-    norm, rms, absmax, mean, std = _described(totals)
-    values = {"activ": norm, "activ_rms": rms, "activ_absmax": absmax, "activ_mean": mean, "activ_std": std}
-    if "half" in totals:
-        values["activ_fp16_range"] = totals["absmax"] / FLOAT16_MAX
-    if layout is not None:
-        for name, squares in totals.items():
-            if name.startswith("chunks:"):
-                values.update({f"activ/{part}": norm for part, norm in layout.norms(squares).items()})
-    return values
-
-
-ACTIVATION = Reducer("activ", moments, _finish_activation)
-
-
-def split_activation(layout: Layout) -> Reducer:
-    """`ACTIVATION` with a norm for each part of the output."""
-    finish = partial(_finish_activation, layout=layout)
-    return Reducer(f"activ {layout}", partial(moments, layout=layout), finish, per_feature=True)
-
-
-def parts_only(layout: Layout) -> Reducer:
-    """Only the norms of the parts, for a projection that happens inside a module."""
-    whole = split_activation(layout)
-
-    def finish(totals: Mapping[str, Value]) -> dict[str, Value]:
-        return {key: value for key, value in whole.finish(totals).items() if key.startswith("activ/")}
-
-    return Reducer(f"parts {layout}", whole.partial, finish, per_feature=True)
-
-
-def norms(tensors: Sequence[Tensor]) -> list[Piece]:
-    """The L2 norm of each real tensor, in a few launches on an accelerator."""
-    return _with_kernels(tensors, lambda x: math.sqrt(kernels.moments(x)[1]), tensor_norms)
-
-
-def tensor_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`norms`, each as a tensor on its device."""
-    found: dict[int, Tensor] = {}
+def sizes(tensors: Sequence[Tensor]) -> list[Result]:
+    """The first three fields of `moments` for each tensor, in a few launches on an accelerator."""
+    found: list[Any] = []
+    rest: dict[int, Tensor] = {}
     for i, x in enumerate(tensors):
-        if x.is_cpu and x.numel() > _SMALL:
-            squares = [(wide := _widened(block)).dot(wide) for block in blocks(flat(x))]
-            found[i] = (squares[0] if len(squares) == 1 else torch.stack(squares).sum()).sqrt_()
-    for indices, batch in batches(tensors, [i for i in range(len(tensors)) if i not in found]):
-        found.update(zip(indices, torch._foreach_norm(batch, 2, dtype=wide_dtype(batch[0].device)), strict=True))
-    return [found[i] for i in range(len(tensors))]
-
-
-def _with_kernels(tensors: Sequence[Tensor], one: Callable[[Tensor], Any], rest: Callable[..., list[Any]]) -> list[Any]:
-    """`one(x)` for each tensor that the kernels can read, and one call of `rest` for all the others."""
-    found = [one(x) if kernels.can_read(x) else None for x in tensors]
-    others = iter(rest([x for x, result in zip(tensors, found, strict=True) if result is None]))
-    return [next(others) if result is None else result for result in found]
-
-
-def _kernel_extent(x: Tensor) -> tuple[Piece, ...]:
-    _, squares, absmax = kernels.moments(x)
-    return math.sqrt(squares), absmax
-
-
-def _tensor_extents(tensors: Sequence[Tensor]) -> list[tuple[Piece, ...]]:
-    """Each tensor's norm, followed by values among which is its largest magnitude."""
-    # The CPU's infinity norm is several times slower than its aminmax.
-    extremes: dict[int, Sequence[Any]] = {
-        i: x.aminmax() if x.numel() else (0.0,) for i, x in enumerate(tensors) if x.is_cpu or not x.numel()
-    }
-    for indices, batch in batches(tensors, [i for i in range(len(tensors)) if i not in extremes]):
-        extremes.update({i: (top,) for i, top in zip(indices, torch._foreach_norm(batch, np.inf), strict=True)})
-    return [(norm, *extremes[i]) for i, norm in enumerate(tensor_norms(tensors))]
-
-
-def magnitudes(tensors: Sequence[Tensor], counts: Sequence[int]) -> list[dict[str, Part]]:
-    """Count, sum of squares and largest magnitude of each real tensor."""
-    return [
-        {"count": Sum(count), "squares": Squares(extent[0]), "absmax": AbsMax(*extent[1:])}
-        for count, extent in zip(counts, _with_kernels(tensors, _kernel_extent, _tensor_extents), strict=True)
-    ]
-
-
-def norm_in(parts: Mapping[str, Part]) -> Piece:
-    """The norm that `magnitudes` found."""
-    return parts["squares"].pieces[0]
-
-
-def _magnitude(x: Tensor) -> dict[str, Part]:
-    return magnitudes([real(x)], [x.numel()])[0]
-
-
-def _magnitude_reducer(prefix: str, on: str) -> Reducer:
-    norm_key, rms_key, absmax_key = (f"{prefix}_{name}" for name in ("norm", "rms", "absmax"))
-
-    def finish(totals: Mapping[str, Value]) -> dict[str, Value]:
-        scale = totals.get("scale", 1.0)
-        norm = totals["squares"] ** 0.5 / scale
-        return {norm_key: norm, rms_key: norm / totals["count"] ** 0.5, absmax_key: totals["absmax"] / scale}
-
-    return Reducer(prefix, _magnitude, finish, on)
-
-
-GRADIENT = _magnitude_reducer("grad", "gradients")
-WEIGHT = _magnitude_reducer("weight", "parameters")
-ACTIVATION_GRADIENT = _magnitude_reducer("activ_grad", "activations")
+        _, square, top = kernels.moments(x) if (readable := kernels.can_read(x)) else (0.0, 0.0, 0.0)
+        found.append((top, x.numel(), square))
+        if not readable and (x := real(x)).numel():
+            rest[i] = x
+    for indices, batch in by_kind(rest):
+        tops = [absmax(x)[0] for x in batch] if batch[0].is_cpu else pytorch.foreach_norm(batch, math.inf)
+        for i, largest, total in zip(indices, tops, squares(batch), strict=True):
+            found[i] = [largest, found[i][1], total]
+    return found

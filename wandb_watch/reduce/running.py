@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .memory import blocks, flat, real
-from .parts import Max, Part, Partials, Reducer, Slot, Totals, wide_dtype
+from ..schema.measurements import MAX, Measurement
+from . import buffer
+from .memory import blocks, flat, real, wide_dtype
 
 
-def _spread(x: Tensor) -> dict[str, Part]:
+def spread(x: Tensor) -> Tensor:
     """One vector: the mean magnitude, then the minimum, the negated maximum and the least magnitude."""
     values, wide = flat(real(x)), wide_dtype(x.device)
     # A sparse tensor stores no zeros, but it has them.
@@ -25,11 +26,11 @@ def _spread(x: Tensor) -> dict[str, Part]:
     if len(rows) > 1:
         table = torch.stack(rows)
         rows = [torch.cat([table[:, :1].sum(0), table[:, 1:].amin(0)])]
-    return {"spread": Max(rows[0])}
+    return rows[0]
 
 
 # It is never finished on its own: `Running` takes its vectors while they are still on the device.
-SPREAD = Reducer("spread", _spread, lambda totals: {}, on="gradients")
+SPREAD = Measurement("spread", "gradients", vectors={"spread": MAX})
 
 
 class Running:
@@ -58,19 +59,11 @@ class Running:
         self._moments = after.where(present, self._moments)
         self._least = self._least.minimum(table[:, 1:]).where(present, self._least)
 
-    def partials(self) -> Partials:
-        """The state, ready for a `Transfer`. `describe` reads what arrives."""
-        table = torch.cat([self._moments, self._least], 1)
-        return Partials({Slot("gradients", "running", name): {"row": Max(table[i])} for name, i in self._rows.items()})
-
-
-def describe(totals: Totals) -> dict[str, dict[str, float]]:
-    """By name: mean and (population) standard deviation of the mean magnitude, and the extremes."""
-    found = {}
-    for slot, fields in totals.items():
-        count, mean, deviations, low, negated, least = map(float, fields["row"])
-        if count:
-            found[slot.site] = {
+    def describe(self) -> dict[str, dict[str, float]]:
+        """By name: mean and (population) standard deviation of the mean magnitude, and the extremes."""
+        table = buffer.HostCopy(torch.cat([self._moments, self._least], 1).flatten()).array().reshape(-1, 6)
+        return {
+            name: {
                 "mean": mean,
                 "std": float(np.sqrt(np.maximum(deviations / count, 0.0))),
                 "min": low,
@@ -78,4 +71,6 @@ def describe(totals: Totals) -> dict[str, dict[str, float]]:
                 "abs_min": least,
                 "abs_max": float(np.maximum(abs(low), abs(negated))),
             }
-    return found
+            for name, (count, mean, deviations, low, negated, least) in zip(self._rows, table.tolist(), strict=True)
+            if count
+        }

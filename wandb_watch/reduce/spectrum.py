@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from .moments import tensor_norms
-from .parts import Max, Part, Reducer, Squares, Value
+from .batches import Result
+from .memory import single_dtype, wide_dtype
+from .moments import squares
 
 _DIRECTIONS = 48  # the result is exact for a matrix with a side this short
 
 
-def spectrum(weight: Tensor) -> dict[str, Part]:
+def gram_size(weight: Tensor) -> int:
+    return min(len(weight), weight.numel() // len(weight), _DIRECTIONS) ** 2
+
+
+def spectrum(weight: Tensor) -> Result:
     """The matrix's Gram matrix projected on a Krylov subspace, where its top eigenvalues survive."""
     matrix = weight.flatten(1)
-    matrix = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+    matrix = matrix.to(single_dtype(matrix))
     matrix = matrix if len(matrix) >= matrix.shape[1] else matrix.T
-    (norm,) = tensor_norms([matrix])
+    (total,) = squares([matrix])
+    norm = torch.as_tensor(total, dtype=wide_dtype(matrix.device), device=matrix.device).sqrt()
     matrix = matrix / norm.clamp(min=1e-37).to(matrix.dtype)
     side = matrix.shape[1]
     if side > _DIRECTIONS:
@@ -36,20 +38,4 @@ def spectrum(weight: Tensor) -> dict[str, Part]:
             basis[i] = vector * (length > 0.5)
             vector = matrix.T @ (matrix @ basis[i])
         matrix = matrix @ basis.T
-    return {"gram": Max((matrix.T @ matrix).flatten()), "squares": Squares(norm)}
-
-
-def singular_values(totals: Mapping[str, Value]) -> np.ndarray:
-    """From `spectrum`, largest first. Of a large matrix, only the first few are accurate."""
-    gram = totals["gram"].reshape(math.isqrt(len(totals["gram"])), -1)
-    if not np.isfinite(gram).all():
-        return np.full(len(gram), np.nan)
-    return np.sqrt(np.linalg.eigvalsh(gram)[::-1].clip(0) * totals["squares"])
-
-
-def _finish(totals: Mapping[str, Value]) -> dict[str, Value]:
-    top = singular_values(totals)[0]
-    return {"weight_singular": top, **({"stable_rank": totals["squares"] / top**2} if top != 0 else {})}
-
-
-SPECTRUM = Reducer("spectrum", spectrum, _finish, on="parameters")
+    return [total, (matrix.T @ matrix).flatten()]

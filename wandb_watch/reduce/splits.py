@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from ..record.keys import escape
 
 
@@ -58,31 +56,19 @@ class Layout:
     split: Split
     chunk: int
 
-    def __str__(self) -> str:
-        return f"{self.split.parts} x {self.split.groups} x {self.chunk}, heads={self.split.heads}"
-
     @property
     def width(self) -> int:
         return self.chunk * self.split.chunks
 
     @cached_property
-    def _owners(self) -> tuple[list[str], np.ndarray]:
-        """The labels of the parts or heads, and for each chunk the number of its label."""
-        labels: dict[str, int] = {}
-        owners = []
-        for group in range(self.split.groups):
-            for name, count in self.split.parts:
-                for i in range(count):
-                    label = f"{escape(name)}/{group * count + i}" if self.split.heads else escape(name)
-                    owners.append(labels.setdefault(label, len(labels)))
-        return list(labels), np.array(owners)
-
-    def norms(self, squares: np.ndarray) -> dict[str, float]:
-        """The norm of each part or head, from each chunk's sum of squares."""
-        labels, owners = self._owners
-        if len(squares) != len(owners):
-            return {}
-        return dict(zip(labels, np.sqrt(np.bincount(owners, squares)), strict=True))
+    def labels(self) -> tuple[str, ...]:
+        """For each chunk, the part or head that it belongs to, as the end of a key."""
+        return tuple(
+            f"{escape(name)}/{group * count + i}" if self.split.heads else escape(name)
+            for group in range(self.split.groups)
+            for name, count in self.split.parts
+            for i in range(count)
+        )
 
     def span(self, part: str) -> tuple[int, int] | None:
         """Where `part` begins and ends among the features of one group."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .memory import batches, real
-from .moments import norms
-from .parts import Max, Part, Piece, Reducer, Squares, Sum, Totals, Value
+from .._compat import pytorch
+from .batches import Result
+from .memory import CPU_BLOCK, DEVICE_BLOCK, T, by_kind, real, wide_dtype
+from .moments import squares
 
 
 def strides_within(tensors: Sequence[Tensor], budget: int) -> list[int]:
@@ -39,66 +40,42 @@ def thinned(x: Tensor, stride: int) -> Tensor:
     return x if stride == 1 else x.reshape(-1)[::stride]
 
 
-def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of each, in a few launches on an accelerator."""
-    made = [torch.empty_like(x) for x in tensors]
-    for indices, batch in batches(tensors, range(len(tensors))):
-        torch._foreach_copy_([made[i] for i in indices], batch)
+def copies(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+    """A copy of each of these tensors, which have one device and dtype. It takes one launch on an accelerator."""
+    made = [torch.empty_like(x, dtype=dtype) for x in tensors]
+    pytorch.foreach_copy_(made, list(tensors))
     return made
 
 
-def drops(old: Sequence[Tensor], new: Sequence[Tensor]) -> Iterator[Tensor]:
-    """`old - new` of each pair, in the memory of `old`; for 16-bit tensors in float32, one at a time."""
-    for indices, batch in batches(old, [i for i, x in enumerate(old) if x.element_size() > 2]):
-        torch._foreach_sub_(batch, [new[i] for i in indices])
-    return (x if x.element_size() > 2 else x.float() - y.float() for x, y in zip(old, new, strict=True))
+def drops(old: Mapping[T, Tensor], new: Mapping[T, Tensor]) -> Iterator[dict[T, Tensor]]:
+    """`old - new` of each pair, some at a time: in the memory of `old`, or for 16-bit tensors in float32."""
+    for keys, batch in by_kind(old):
+        limit = CPU_BLOCK if batch[0].is_cpu else DEVICE_BLOCK
+        groups, size = list[list[T]](), limit
+        for key, x in zip(keys, batch, strict=True):
+            if (size := size + x.numel()) > limit or not groups:
+                groups.append([])
+                size = x.numel()
+            groups[-1].append(key)
+        for group in groups:
+            before, after = [old[key] for key in group], [new[key] for key in group]
+            if before[0].element_size() <= 2:
+                before, after = copies(before, torch.float32), copies(after, torch.float32)
+            pytorch.foreach_sub_(before, after)
+            yield dict(zip(group, before, strict=True))
 
 
-def update_parts(before: Piece, change: Piece, stride: int) -> dict[str, Part]:
-    """From the norms of every `stride`-th element of a weight and of its change."""
-    return {"before": Squares(before), "change": Squares(change), "stride": Max(stride)}
+def moved(changes: Sequence[Tensor], gradients: Sequence[Tensor]) -> Iterator[tuple[Any, Any]]:
+    """For each weight, the number of elements that have a gradient, and of those that have a change too."""
+    signs = pytorch.foreach_sign([real(x) for x in changes])
+    pushed = copies(pytorch.foreach_sign([real(x) for x in gradients]), signs[0].dtype)
+    pytorch.foreach_mul_(signs, pushed)
+    counts = pytorch.foreach_norm([*pushed, *signs], 1, dtype=wide_dtype(signs[0].device))
+    return zip(counts[: len(signs)], counts[len(signs) :], strict=True)
 
 
-def _finish_update(totals: Mapping[str, Value]) -> dict[str, Value]:
-    return {"update_ratio": (totals["change"] / totals["before"]) ** 0.5} if totals["before"] != 0 else {}
-
-
-def overall_ratio(totals: Totals) -> float | None:
-    """The change of all the weights together over their norm. The worst would be a bias that starts at zero."""
-    measured = [fields for slot, fields in totals.items() if slot.reducer == UPDATE.name]
-    before, change = (sum(f[name] * f["stride"] for f in measured) for name in ("before", "change"))
-    return float(np.sqrt(change / before)) if before != 0 else None
-
-
-def _lost(change: Tensor, gradient: Tensor) -> dict[str, Part]:
-    pushed = gradient != 0
-    return {"pushed": Sum(pushed.count_nonzero()), "lost": Sum((pushed & (change == 0)).count_nonzero())}
-
-
-def _finish_lost(totals: Mapping[str, Value]) -> dict[str, Value]:
-    return {"update_lost": 100 * totals["lost"] / totals["pushed"]} if totals["pushed"] else {}
-
-
-def _adam(second_moment: Tensor, gradient: Tensor, correction: Tensor | float, eps: float) -> dict[str, Part]:
+def adam(second_moment: Tensor, gradient: Tensor, correction: Tensor | float, eps: float) -> Result:
     root = (real(second_moment).float() / correction).sqrt_()
     used = root > 0  # rows of an embedding that never had a gradient say nothing
-    (ratio,) = norms([real(gradient) / root.clamp(min=max(eps, 1e-37))])
-    return {
-        "used": Sum(used.count_nonzero()),
-        "below": Sum((used & (root < eps)).count_nonzero()),
-        "ratio": Squares(ratio),
-    }
-
-
-def _finish_adam(totals: Mapping[str, Value]) -> dict[str, Value]:
-    if not totals["used"]:
-        return {}
-    return {
-        "adam_below_eps": 100 * totals["below"] / totals["used"],
-        "adam_grad_ratio": np.sqrt(totals["ratio"] / totals["used"]),
-    }
-
-
-UPDATE = Reducer("update", update_parts, _finish_update, on="updates")
-LOST = Reducer("lost", _lost, _finish_lost, on="updates")
-ADAM = Reducer("adam", _adam, _finish_adam, on="updates")
+    (ratio,) = squares([real(gradient) / root.clamp(min=max(eps, 1e-37))])
+    return [used.count_nonzero(), (used & (root < eps)).count_nonzero(), ratio]

@@ -15,6 +15,7 @@ class DeadUnits(Rule):
     """Half of a healthy layer can be dead for a while early on, so a moderate share must last long."""
 
     kind = "dead_units"
+    needs = ("dead_neurons",)
     remedy = "lower the learning rate, use a leaky activation, or reset those units."
     threshold = 60.0  # percent of a layer
 
@@ -52,6 +53,7 @@ class DeadUnits(Rule):
 
 class RouterCollapse(Rule):
     kind = "router_collapse"
+    needs = ("expert_load",)
     remedy = "add a load-balancing loss, or a bias that favours idle experts."
     threshold = 90.0  # percent of the tokens
 

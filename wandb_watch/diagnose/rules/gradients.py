@@ -83,6 +83,7 @@ def _count(names: list[str]) -> str:
 
 class GradientVanishing(Rule):
     kind = "gradient_vanishing"
+    needs = ("grad_rms",)
     remedy = "check the initialisation, and add normalisation or residual connections."
     threshold = 1e-4  # gradient RMS near the input, over that near the output
 

@@ -13,6 +13,7 @@ from ..view import View
 
 class AttentionLogitGrowth(Rule):
     kind = "attention_logit_growth"
+    needs = ("attn_max_logit",)
     remedy = "add QK-norm or a logit cap, or lower the learning rate."
     threshold = 50.0  # softmax is one-hot long before this; pretrained heads reach it, but do not grow
 
@@ -44,6 +45,7 @@ class OutputLogitDrift(Rule):
     """Only for logits over a vocabulary: any other output may be meant to move."""
 
     kind = "output_logit_drift"
+    needs = ("log_z",)
     remedy = "add a z-loss, such as 1e-4 * log Z squared."
     threshold = 10.0  # how far log Z may move; a model that starts further from 0 gets that much room
 
@@ -71,6 +73,7 @@ class ActivationGrowth(Rule):
     """A healthy first block can rise to 20 times its peers and level off, so the growth must go on."""
 
     kind = "activation_growth"
+    needs = ("activ_rms",)
     remedy = "lower the learning rate, add weight decay, or put a norm after that projection."
     threshold = 5.0  # RMS over that of the same layer in other blocks
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from ...record.events import Finding, Step
-from ...record.keys import GRAD_NORM, ROOT, make_key, parent_of
+from ...record.keys import GRAD_NORM, ROOT, make_key, parent_of, parse_key
 from ..evidence import Streaks, finite, holder, in_execution_order, matrices, share, typical
 from ..rule import Rule
 from ..view import View
@@ -75,16 +75,17 @@ class NonFinite(Rule):
 
     def _in_forward(self, sample: View, weights: list[str], harmless: bool) -> Finding:
         site, text, key = ROOT, "Its output is not finite.", "watch/nonfinite"
-        for entry, value in sample.entries:
-            if entry.statistic == "input_nonfinite" and entry.site not in self._masked:
-                site = parent_of(entry.site)
-                text = f"An operation of its own, before {entry.site}, gives a value that is not finite."
-                if entry.site.endswith(ROOT):
-                    site, text = entry.site, "The batch that it was given is not finite."
+        for name, value in sample.values.items():
+            found = parse_key(name)
+            if found.statistic == "input_nonfinite" and found.site not in self._masked:
+                site = parent_of(found.site)
+                text = f"An operation of its own, before {found.site}, gives a value that is not finite."
+                if found.site.endswith(ROOT):
+                    site, text = found.site, "The batch that it was given is not finite."
                 break
-            if entry.statistic == "activ_absmax" and not math.isfinite(value) and entry.site not in self._masks:
-                site, key = entry.site, make_key("activ_absmax", entry.site)
-                own = [name for name in weights if parent_of(name) == site]
+            if found.statistic == "activ_absmax" and not math.isfinite(value) and found.site not in self._masks:
+                site, key = found.site, make_key("activ_absmax", found.site)
+                own = [each for each in weights if parent_of(each) == site]
                 overflows = value == math.inf and site in sample.sites("activ_fp16_range")
                 cause = f"; nor is {own[0]}" if own else "; it overflows float16" if overflows else ""
                 text = f"Its input is finite and its output is not{cause}."
@@ -144,6 +145,7 @@ class NonFinite(Rule):
 
 class Float16Range(Rule):
     kind = "fp16_range"
+    needs = ("activ_fp16_range",)
     remedy = "use bfloat16; or, for gradients that vanish, a GradScaler."
     threshold = 0.5  # of float16's largest value
     _FLUSHED = 1e-6  # sixteen times float16's smallest value
@@ -170,6 +172,7 @@ class Float16Range(Rule):
 
 class UpdatesLost(Rule):
     kind = "updates_lost"
+    needs = ("update_lost",)
     remedy = "keep float32 master weights, or use stochastic rounding."
     threshold = 80.0  # percent of a weight's elements
 

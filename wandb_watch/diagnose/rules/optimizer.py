@@ -16,6 +16,7 @@ class UpdateTooLarge(Rule):
     """A rate that is far too high soon inflates the weights, which hides it from the ratio. Both count."""
 
     kind = "update_too_large"
+    needs = ("weight_norm", "update_ratio")
     remedy = "lower the learning rate, or warm up for longer."
     threshold = 0.1  # update over weight
 
@@ -49,6 +50,7 @@ class StaleSecondMoment(Rule):
     """One odd batch outruns the second moment too, so the gradients must stay large afterwards."""
 
     kind = "stale_second_moment"
+    needs = ("adam_grad_ratio",)
     remedy = "lower Adam's beta2, or clip updates as StableAdamW does."
     threshold = 2.3  # RMS of g / sqrt(v), which is about 1 while v is current (Wortsman et al. 2023)
     _CONFIRMING_STEPS = 4
@@ -81,6 +83,7 @@ class StaleSecondMoment(Rule):
 
 class EpsilonStall(Rule):
     kind = "eps_stall"
+    needs = ("adam_below_eps",)
     remedy = "lower Adam's eps, or find why these gradients are so small."
     threshold = 90.0  # percent of a weight's elements
 
@@ -105,6 +108,7 @@ class RankCollapse(Rule):
     """Early training adds one strong direction to many weights. In a collapse the others also fade."""
 
     kind = "rank_collapse"
+    needs = ("stable_rank",)
     remedy = "lower the learning rate, or add weight decay."
     threshold = 1.5  # stable rank
 

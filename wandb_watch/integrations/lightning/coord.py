@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ...capture.roles import class_names
 from ...messages import Messages
+from ...model.roles import class_names
 from ...options import whole_number
 from ...probes.coord_sizes import Size, SizeRecorder, attribute_of
 from ...record.keys import make_key
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 TABLE = "coord_data"
-_RECORD = "record coordinate data"
 
 
 def _is_csv(logger: Any) -> bool:
@@ -63,26 +62,23 @@ class GetCoordData(Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._recorder is not None and (self.steps is None or trainer.global_step - self._first < self.steps):
             self._t = trainer.global_step
-            with self._messages.guard(_RECORD):
-                self._recorder.listen(True)
+            self._recorder.listen(True)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._recorder is None:
             return
         t, self._t = self._t, None
-        with self._messages.guard(_RECORD):
-            self._recorder.listen(False)  # validation may come next
-            if t is not None and trainer.global_step > t:
-                self._recorder.end_step(t)
-            self._log(trainer, self._recorder.take(wait=False))
+        if t is not None and trainer.global_step > t:
+            self._recorder.end_step(t)
+        self._recorder.listen(False)  # validation may come next
+        self._log(trainer, self._recorder.take(wait=False))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         recorder, self._recorder = self._recorder, None
         if recorder is None:
             return
-        with self._messages.guard(_RECORD):
-            recorder.listen(False)
-            self._log(trainer, recorder.take())
+        recorder.close()
+        self._log(trainer, recorder.take())
         for logger in filter(is_wandb, trainer.loggers):
             with self._messages.guard("write the coordinate data to W&B"):
                 logger.log_table(TABLE, list(Size._fields), list(map(list, self._rows)), step=trainer.global_step)

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
-from ...capture.sampler import Sampler
+from ...distributed.peers import Peers
 from ...messages import Messages
+from ...model.sites import Sites
 from ...options import Options, whole_number
 from ...record.events import Sample, Step
+from ...sampler import Sampler, Sink, meter_for
 from .base import Callback
 from .loggers import log_scalars
 
 
-class _Sink:
+class _Sink(Sink):
     """Hands each sample's dead units to the loggers and to the other callbacks."""
 
     def __init__(self, trainer: Any, messages: Messages) -> None:
@@ -31,10 +33,6 @@ class _Sink:
             self._messages.warn("DeadNeuronMonitor saw no activation function run, so it has nothing to report.")
         self._trainer.callback_metrics.update({key: torch.tensor(value) for key, value in dead.items()})
         log_scalars(self._trainer.loggers, dead, event.step, self._messages)
-
-    def attend(self) -> None: ...
-
-    def call_back(self) -> None: ...
 
 
 class DeadNeuronMonitor(Callback):
@@ -54,7 +52,9 @@ class DeadNeuronMonitor(Callback):
         # A sampler of its own, since a second `watch` would replace the user's.
         log, messages = frozenset({"activations"}), Messages()
         options = Options(self.log_every_n_steps, log, dead_threshold=self.threshold, sentinel=False, units_only=True)
-        self._sampler = Sampler({"": pl_module}, options, messages, _Sink(trainer, messages), lambda norm: False)
+        sites, meter = Sites({"": pl_module}, options, messages), meter_for(options, messages)
+        peers = Peers(sites, options, meter, messages)
+        self._sampler = Sampler(sites, options, meter, peers, messages, _Sink(trainer, messages))
         self._sampler.start()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:

@@ -1,0 +1,163 @@
+"""The private PyTorch names that we rely on. One that is found by name says what is lost if a release moves it."""
+
+from __future__ import annotations
+
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+MISSING: dict[str, str] = {}
+
+
+def _find(path: str, without_it: str, fallback: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        MISSING[path.replace(":", ".")] = without_it
+        return fallback
+
+
+_LATE = "gradients are read at the optimizer step, after any clipping"
+_MODES = "attention, functional activations and expert load are not measured"
+_SLOWER = "a sampled step takes a little longer"
+_CHECKPOINTS = "activations under reentrant or selective checkpointing may be missing"
+
+# `Tensor.backward`, `torch.autograd.backward` and `torch.autograd.grad` all look this name up when they are called.
+RUN_BACKWARD = "_engine_run_backward"
+SEES_BACKWARD = _find(f"torch.autograd:{RUN_BACKWARD}", _LATE) is not None
+graph_task_id = _find("torch:_C._current_graph_task_id", "recomputed activations count twice", lambda: -1)
+forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled", _CHECKPOINTS, lambda: True)
+dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", _CHECKPOINTS, lambda: 1)
+no_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", _CHECKPOINTS, nullcontext)
+in_functorch = _find("torch:_C._are_functorch_transforms_active", "torch.func calls may warn", lambda: False)
+no_function_modes = _find("torch:_C.DisableTorchFunction", _MODES, nullcontext)
+function_modes = _find("torch.overrides:_get_current_function_mode_stack", _MODES)
+no_autocast = _find("torch:_C._DisableAutocast", "attention is measured in autocast's precision", nullcontext)
+_any_autocast = _find("torch:_C._is_any_autocast_enabled", _SLOWER, lambda: True)
+set_grad_enabled = _find("torch:_C._set_grad_enabled", _SLOWER, torch.set_grad_enabled)
+_has_level = _find("torch.autograd.forward_ad:_current_level", _SLOWER) is not None
+default_store = _find("torch.distributed.distributed_c10d:_get_default_store", "ranks are not merged")
+_disable_dynamo = _find("torch:_disable_dynamo", "watch() takes longer to return", torch.compiler.disable)
+_frames = _find("torch:_C._dynamo.eval_frame", "compiled models get a few more graphs")
+
+SEES_FUNCTIONS = function_modes is not None and no_function_modes is not nullcontext
+
+may_autocast = (lambda: True) if torch.backends.mps.is_built() else _any_autocast  # which overlooks MPS
+
+# These have not moved in years, and nothing could be measured without them.
+children_of: Callable[[Any], Any] = attrgetter("_modules")
+parameters_of: Callable[[Any], Any] = attrgetter("_parameters")
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+Convolution, Normalization, Dropout = (
+    nn.modules.conv._ConvNd,
+    nn.modules.batchnorm._NormBase,
+    nn.modules.dropout._DropoutNd,
+)
+foreach_norm, foreach_copy_, foreach_sub_ = torch._foreach_norm, torch._foreach_copy_, torch._foreach_sub_
+foreach_mul, foreach_mul_, foreach_sign = torch._foreach_mul, torch._foreach_mul_, torch._foreach_sign
+HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+COPIERS = ("__deepcopy__", "_replicate_for_data_parallel")
+PACKED_WEIGHTS = "_packed_params"  # of quantised layers
+# A method of Hugging Face's fused experts, and the qualified names of two of its forms.
+APPLY_GATE, DEFAULT_GATE, ALTERNATING_GATE = "_apply_gate", "_default_apply_gate", "GptOssExperts._apply_gate"
+
+# The class names of wrappers, each with the attribute that holds the user's module.
+WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "_FabricModule": "_forward_module",
+}
+# Wrappers and parameter attributes of frameworks that keep weights and gradients where we cannot read them.
+FOREIGN = {
+    "FullyShardedDataParallel": "FSDP1",
+    "_is_flat_param": "FSDP1",
+    "_fsdp_flattened": "FSDP1",
+    "DeepSpeedEngine": "DeepSpeed",
+    "ds_id": "DeepSpeed",
+    "_hp_mapping": "DeepSpeed",
+}
+
+
+def in_backward() -> bool:
+    return graph_task_id() != -1
+
+
+def in_forward_ad() -> bool:
+    return not _has_level or forward_ad._current_level >= 0
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def shard_of(x: Tensor) -> Tensor:
+    """The tensor that FSDP2 writes to, whose version moves while that of its DTensor does not."""
+    return getattr(x, "_local_tensor", x)
+
+
+def loss_scale_of(scaler: Any) -> Tensor:
+    """A copy of the scale, on its device. `get_scale` would wait for that."""
+    scale = getattr(scaler, "_scale", None)
+    return scale.clone() if isinstance(scale, Tensor) else torch.tensor(scaler.get_scale())
+
+
+def calls_under_way(module: nn.Module) -> int:
+    """How many calls of `module` this thread is in."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_call_impl")
+    return sum(frame.f_locals.get("self") is module for frame in frames)
+
+
+def compiler_config(only_if_used: bool = False) -> Any:
+    """The settings of torch.compile, unless nothing has imported it, which takes seconds."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    unused = frames is None or (only_if_used and not getattr(frames, "FRAME_COUNTER", True))
+    return None if unused else torch._dynamo.config
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, run eagerly with all that it calls, even inside a compiled region."""
+    return _disable_dynamo(function)
+
+
+def _skip(function: Any, with_callees: bool) -> bool:
+    """Have torch.compile pass over `function` when it is called. False if this torch cannot."""
+    if not hasattr(_frames, "set_code_exec_strategy"):
+        return False
+    action = _frames._FrameAction
+    strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    return True
+
+
+def never_entered(function: Any) -> Callable[..., Any]:
+    """A quicker `never_compiled`, for the hooks of every module: it marks, and does not wrap."""
+    if not _skip(function, with_callees=True):
+        return never_compiled(function)
+    function._torchdynamo_disable = True  # a caller that is being traced breaks its graph there
+    return function
+
+
+def only_inlined(function: Any) -> Any:
+    """Let torch.compile trace `function` as part of its caller, but never as a graph of its own."""
+    if not _skip(function, with_callees=False) and hasattr(_frames, "skip_code"):
+        _frames.skip_code(function.__code__)
+    return function

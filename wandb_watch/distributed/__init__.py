@@ -1,0 +1,1 @@
+"""Merging a step over the ranks of a `torch.distributed` job."""

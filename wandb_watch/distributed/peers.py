@@ -1,0 +1,98 @@
+"""What a watcher does about other ranks, and about frameworks that hide the parameters."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+
+from ..measure.meter import Meter
+from ..messages import Messages
+from ..model.sites import Sites
+from ..options import Options
+from ..reduce.slots import Totals
+from ..schema.measurements import REPLICATED
+from ..step.record import StepRecord
+from .ranks import Job, Merged, Ranks, is_distributed
+
+
+class Peers:
+    def __init__(self, sites: Sites, options: Options, meter: Meter, messages: Messages) -> None:
+        self._sites = sites
+        self._options = options
+        self._meter = meter
+        self._messages = messages
+        self._ranks: Ranks | None = None
+        self._merging: dict[StepRecord, Future[Merged]] = {}
+        self._together: bool | None = None  # whether the first merge succeeded
+        self._unsynchronised = False
+
+    @property
+    def publishes(self) -> bool | None:
+        """Rank 0 speaks for ranks that merge. None until that is known."""
+        if self._ranks is None or self._ranks.rank == 0:
+            return True
+        return None if self._together is None else not self._together
+
+    @property
+    def scope(self) -> str | None:
+        """Whose batch the values describe, in a job of several processes."""
+        ranks = self._ranks
+        if ranks is None:
+            return None
+        return f"all {ranks.world} ranks" if self._together else f"rank {ranks.rank} of {ranks.world}"
+
+    def join(self) -> None:
+        """Make this rank known. The process group may be made after `watch`, but before the first step."""
+        if self._ranks is None and is_distributed():
+            options = self._options
+            names = [node.name for node in self._sites.walk()]
+            settings = (options.log_freq, sorted(options.log), options.include, options.exclude, options.sentinel)
+            self._ranks = Ranks(repr((names, settings)), self._meter)
+
+    def share(self, record: StepRecord, number: int) -> None:
+        """Start merging this step, if it holds anything that differs between ranks."""
+        if self._sites.foreign:
+            self._messages.warn(
+                f"{self._sites.foreign} keeps weights and gradients where they cannot be read rightly, so "
+                "only activations are measured."
+            )
+        ranks = self._ranks
+        if ranks is None or ranks.apart is not None:
+            return
+        if record.sampled or (self._options.sentinel and any(site.shards for site in record.parameters)):
+            job = Job(number, record, self._sites.tensor_parallel)
+            self._merging[record] = ranks.submit(job)
+
+    def has_arrived(self, record: StepRecord, overtaken: bool) -> bool:
+        """Ranks must act on a step at the same moment, so each gives it until it is `overtaken` by the next."""
+        if self._ranks is not None and (record in self._merging or record.buffer.is_async):
+            return overtaken
+        return record.buffer.ready()
+
+    def resolve(self, record: StepRecord) -> Merged:
+        """The step's totals, over all ranks if there are several and they merge."""
+        ranks = self._ranks
+        if ranks is None:
+            return Merged(record.buffer.totals())
+        merged = ranks.result(self._merging.pop(record, None), record)
+        if record.sampled and self._together is None:
+            self._together = "watch/ranks" in merged.marks
+        if record.sampled and "watch/rank" in merged.marks:
+            sharded = any(site.shards for site in record.parameters)
+            what = "activations, and the shards of weights and gradients," if sharded else "activations"
+            self._messages.say(f"{ranks.apart}, so values are not merged: the {what} are rank {ranks.rank}'s own.")
+        if merged.gradients_differ:
+            self._unsynchronised = True
+            self._messages.warn(
+                "gradients differ between ranks when backward ends. From now on they are read at the optimizer "
+                "step, after your own averaging and after any clipping; while they still differ, they are left out."
+            )
+        if merged.gradients_differ or (self._unsynchronised and not record.read_late):
+            kept = (
+                p for p in merged.totals.places if p.measurement is not REPLICATED and p.measurement.on != "gradients"
+            )
+            merged.totals = Totals(merged.totals.values, kept)
+        return merged
+
+    def close(self) -> None:
+        if self._ranks is not None:
+            self._ranks.close()

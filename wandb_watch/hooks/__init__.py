@@ -1,0 +1,1 @@
+"""Hearing what the job does. Nothing here decides what that means."""

@@ -1,0 +1,142 @@
+"""Putting hooks on a module so that compiled code sees them, and copies and pickles do not."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat import pytorch
+from ..model import roles
+from .modules import ModuleHooks
+
+_tables = attrgetter(*pytorch.HOOK_TABLES)
+
+
+@roles.per_class
+def _copiers(kind: type) -> list[str]:
+    return [name for name in pytorch.COPIERS if hasattr(kind, name)]
+
+
+class _Attached:
+    """All that we have on one module. It lives there as `__reduce_ex__`, which pickle and copy call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self.hooks: list[ModuleHooks] = []
+        self._attributes: dict[str, Any] = {}
+        self._installed = 0
+
+    def install(self, module: nn.Module) -> None:
+        attributes: dict[str, Any] = {"__reduce_ex__": self}
+        before, after, before_takes_kwargs, after_takes_kwargs, always_called = _tables(module)
+        # Compiled code is guarded on hook ids, so ours are the same on every module and every sample.
+        for key, hooks in enumerate(self.hooks, 1):
+            before[-key], after[-key] = hooks.before, hooks.after
+            before_takes_kwargs[-key] = after_takes_kwargs[-key] = always_called[-key] = True
+            if hooks.gated:
+                attributes[pytorch.APPLY_GATE] = hooks.hearing_gate(getattr(module, pytorch.APPLY_GATE))
+        self._installed = len(self.hooks)
+        if not isinstance(module, torch.jit.ScriptModule):
+            # Code that is already compiled ignores new hooks, but it does notice an instance's `forward`.
+            layer = isinstance(module, nn.TransformerEncoderLayer)
+            attributes["forward"] = _keeping_fast_path(module.forward) if layer else module.forward
+            for name in _copiers(type(module)):
+                attributes[name] = partial(self._copy, name)
+        own = module.__dict__
+        self._attributes = {name: value for name, value in attributes.items() if name not in own}
+        own.update(self._attributes)
+
+    def remove(self, module: nn.Module) -> None:
+        for key in range(-self._installed, 0):
+            for table in _tables(module):
+                table.pop(key, None)
+        own = module.__dict__
+        for name, value in self._attributes.items():
+            if own.get(name) is value:  # unless someone has wrapped it since
+                del own[name]
+        self._attributes, self._installed = {}, 0
+
+    def __call__(self, protocol: int) -> Any:
+        module = self.module()
+        assert module is not None
+        with _lifted([module]):
+            reduced: Any = module.__reduce_ex__(protocol)
+            maker, args, *rest = reduced
+            return (maker, tuple(map(_own_tables, args)), *map(_own_tables, rest))
+
+    def _copy(self, name: str, *args: Any) -> Any:
+        with _lifted([module := self.module()]):
+            return getattr(module, name)(*args)
+
+
+def _own_tables(state: Any) -> Any:
+    """A module's state with copies of the hook tables, into which our hooks are about to return."""
+    if not isinstance(state, dict):
+        return state
+    return {name: value.copy() if name in pytorch.HOOK_TABLES else value for name, value in state.items()}
+
+
+def _attached(module: nn.Module) -> _Attached | None:
+    found = module.__dict__.get("__reduce_ex__")
+    return found if isinstance(found, _Attached) else None
+
+
+@contextmanager
+def _lifted(modules: Any) -> Iterator[None]:
+    """Take everything of ours off these modules for the time of the block."""
+    found = [(module, attached) for module in modules if (attached := _attached(module))]
+    for module, attached in found:
+        attached.remove(module)
+    try:
+        yield
+    finally:
+        for module, attached in found:
+            attached.install(module)
+
+
+def _keeping_fast_path(forward: Any) -> Callable[..., Any]:
+    """An encoder layer leaves its fused kernel if it finds a hook inside, which would change its output."""
+
+    @pytorch.only_inlined
+    def run(*args: Any, **kwargs: Any) -> Any:
+        layer = getattr(forward, "__self__", None)
+        if torch.compiler.is_dynamo_compiling() or layer is None:
+            return forward(*args, **kwargs)
+        if not roles.takes_fast_path(layer, args[0] if args else kwargs.get("src"), torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
+        with _lifted(layer.modules()):
+            return forward(*args, **kwargs)
+
+    return run
+
+
+def go_last(module: nn.Module) -> None:
+    """Put our hooks after any that were added since, so that they see what the module is given and gives."""
+    before, after, *_ = _tables(module)
+    if len(before) + len(after) > 2 and (attached := _attached(module)):
+        attached.remove(module)
+        attached.install(module)
+
+
+def attach(module: nn.Module, hooks: ModuleHooks) -> None:
+    if attached := _attached(module):
+        attached.remove(module)
+    attached = attached or _Attached(module)
+    attached.hooks.append(hooks)
+    attached.install(module)
+
+
+def detach(module: nn.Module, hooks: ModuleHooks) -> None:
+    attached = _attached(module)
+    if attached is not None and hooks in attached.hooks:
+        attached.remove(module)
+        attached.hooks.remove(hooks)
+        if attached.hooks:
+            attached.install(module)

@@ -1,0 +1,64 @@
+"""How control passes from the user's job into the watcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from .._compat import pytorch
+from ..messages import Messages
+
+
+def unobserved(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` out of sight of autograd, autocast and the user's modes.
+
+    Selective checkpointing, for one, fails if it sees an operation in one pass and not in the other.
+    """
+    # A hook finds the caches cold, and `torch.no_grad` then costs more than most statistics.
+    grad = torch.is_grad_enabled()
+    with pytorch.no_function_modes():
+        try:
+            pytorch.set_grad_enabled(False)
+            if pytorch.dispatch_modes():
+                with pytorch.no_dispatch_modes(), pytorch.no_autocast():
+                    return function(*args)
+            if pytorch.may_autocast():
+                with pytorch.no_autocast():
+                    return function(*args)
+            return function(*args)
+        finally:
+            pytorch.set_grad_enabled(grad)
+
+
+class Boundary:
+    """Makes hooks that are unobserved, never compiled, timed, and unable to fail. Code inside them just raises."""
+
+    def __init__(self, messages: Messages) -> None:
+        self._messages = messages
+        self._spent = 0.0
+        self._since = self._entered = perf_counter()
+
+    def hook(self, function: Callable[..., Any], what: str) -> Callable[..., Any]:
+        """`function` as a hook. `what` completes "could not ..." if it fails."""
+
+        def run(*args: Any) -> Any:
+            start = self._entered = perf_counter()
+            try:
+                return unobserved(function, *args)
+            except Exception as error:
+                self._messages.failed(what, error)
+                return None
+            finally:
+                self._spent += perf_counter() - (start if start > self._since else self._since)
+
+        return pytorch.never_entered(run)
+
+    def overhead(self) -> float:
+        """The share of the time since the last call that was spent in hooks, the one that calls this included."""
+        now = perf_counter()
+        share = (self._spent + now - max(self._entered, self._since)) / max(now - self._since, 1e-9)
+        self._spent, self._since = 0.0, now
+        return min(share, 1.0)

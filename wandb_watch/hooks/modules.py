@@ -1,0 +1,135 @@
+"""The hooks themselves: module hooks, and a function mode for what happens between modules.
+
+They only pass tensors on, eagerly or through a `Port`, and torch.compile must be able to trace them.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from .._compat import pytorch
+from ..model.tensors import main_input, main_output
+from .compiled import Port
+
+# Takes what happened, the raw values, a number, and whether gradients were enabled.
+Listener = Callable[[str, Sequence[Any], float, bool], None]
+
+_MULTIHEAD = ("query", "key", "value", "key_padding_mask", "need_weights", "attn_mask")
+_SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+ACTIVATIONS = ("relu", "relu_", "relu6", "leaky_relu", "leaky_relu_", "elu", "gelu", "silu", "mish")
+_WATCHED = frozenset(("scaled_dot_product_attention", "softmax", "topk", "argmax", "max", *ACTIVATIONS))
+_PYTHON_METHODS = {name: f for name, f in vars(Tensor).items() if inspect.isfunction(f) and f.__name__ == name}
+
+
+@pytorch.only_inlined
+def _argument(names: Sequence[str], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    position = names.index(name)
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+class _Sender:
+    def __init__(self, listener: Listener, port: Port) -> None:
+        self.listener = listener
+        self.port = port
+
+    @pytorch.only_inlined
+    def send(self, what: str, values: Sequence[Any], number: float = 0.0) -> None:
+        if is_dynamo_compiling():
+            self.port.trace(what, values, number)
+        else:
+            self.listener(what, values, number, torch.is_grad_enabled())
+
+
+class ModuleHooks(_Sender):
+    """The hooks of one module."""
+
+    def __init__(self, listener: Listener, port: Port, multihead: bool, gated: bool) -> None:
+        super().__init__(listener, port)
+        self.multihead = multihead
+        self.gated = gated
+
+    @pytorch.only_inlined
+    def before(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
+        kwargs = {} if kwargs is None else kwargs
+        if is_dynamo_compiling():
+            self.port.trace("enter", [main_input(args, kwargs)])
+        else:
+            self.listener("call", (args, kwargs), 0.0, torch.is_grad_enabled())
+        if self.multihead:
+            found = []
+            for name in ("query", "key", "value", "key_padding_mask", "attn_mask"):
+                found.append(_argument(_MULTIHEAD, name, args, kwargs))
+            self.send("multihead", found)
+
+    @pytorch.only_inlined
+    def after(self, module: nn.Module, args: Any, *rest: Any) -> None:
+        if is_dynamo_compiling():
+            self.port.trace("leave", [main_output(rest[-1])])
+        else:
+            self.listener("return", rest[-1:], 0.0, torch.is_grad_enabled())
+
+    def hearing_gate(self, apply_gate: Any) -> Callable[..., Any]:
+        """What to put in the place of that method of fused experts."""
+
+        @pytorch.only_inlined
+        def run(gate_up: Tensor) -> Any:
+            self.send("experts", [gate_up])
+            return apply_gate(gate_up)
+
+        return run
+
+
+class FunctionHooks(_Sender, TorchFunctionMode):
+    """Sees attention, functional activations and routing. It is on only while a watched module runs."""
+
+    @pytorch.only_inlined
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {} if kwargs is None else kwargs
+        name = getattr(func, "__name__", "")
+        if is_dynamo_compiling() and name in _PYTHON_METHODS and func is _PYTHON_METHODS[name]:
+            # Called as a method it goes into the graph, as it does unwatched. As a function it would be traced into.
+            return getattr(args[0], name)(*args[1:], **kwargs)
+        result = func(*args, **kwargs)
+        if name in _WATCHED:
+            self._report(name, args, kwargs, result)
+        return result
+
+    @pytorch.only_inlined
+    def _report(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if name == "scaled_dot_product_attention":
+            scale = _argument(_SDPA, "scale", args, kwargs)
+            found = []
+            for each in ("query", "key", "attn_mask"):
+                found.append(_argument(_SDPA, each, args, kwargs))
+            causal = _argument(_SDPA, "is_causal", args, kwargs)
+            self.send("causal" if causal else "attention", found, 0.0 if scale is None else scale)
+        elif name in ACTIVATIONS:
+            self.send(name, [result])
+        elif args and isinstance(args[0], Tensor):
+            names = ("input", "k", "dim") if name == "topk" else ("input", "dim")
+            dim = _argument(names, "dim", args, kwargs)
+            dim = -1 if dim is None and name == "topk" else dim
+            if isinstance(dim, int) and (dim == -1 or dim == args[0].dim() - 1):
+                if name == "softmax":
+                    self.send(name, [args[0]])
+                else:
+                    self.send("route", [args[0], result if name == "argmax" else result[1]])
+
+    def switch(self, on: bool) -> None:
+        """Enter or leave this thread's mode stack, wherever in it the mode stands."""
+        stack = pytorch.function_modes()
+        if on and self not in stack:
+            self.__enter__()
+        elif not on and self in stack:
+            above = stack[stack.index(self) + 1 :]
+            for _ in range(len(above) + 1):
+                self.__exit__(None, None, None)
+            for mode in above:
+                TorchFunctionMode.__enter__(mode)

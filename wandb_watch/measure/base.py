@@ -1,0 +1,93 @@
+"""What a `Recorder` asks of those who measure for it. These base classes measure nothing."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._compat import pytorch
+from ..model.plan import ModuleSite
+from ..model.sites import ParameterSite
+from ..reduce.batches import Result
+from ..reduce.buffer import Buffer
+
+
+class Recent:
+    """The last tensor of a pass, since one module's output is often the next one's input, and its parent's output."""
+
+    __slots__ = ("_results", "_version", "ref")
+
+    def __init__(self) -> None:
+        self.ref: Any = None
+        self._version = 0
+        self._results: dict[str, Result] = {}
+
+    def about(self, x: Tensor) -> dict[str, Result]:
+        """What has already been measured on `x`. The caller adds to it."""
+        if x.is_inference():  # it has no version, so a write to it would go unnoticed
+            return {}
+        version = pytorch.version_of(x)
+        if self.ref is None or self.ref() is not x or self._version != version:
+            self.ref, self._version, self._results = weakref.ref(x), version, {}
+        return self._results
+
+
+@dataclass(slots=True)
+class Call:
+    """A module that is running."""
+
+    site: ModuleSite
+    into: Buffer
+    recent: Recent
+    after: ModuleSite | None  # the sibling that ran last
+    given: Result | None = None  # what was measured on its input
+    child: ModuleSite | None = None  # the last of its layers to return
+    fused: bool = False  # torch may run it as one kernel
+
+
+class ForwardMeasurer:
+    sees_functions = False  # `inside` is wanted for the functions that modules call
+    sees_gradients = False  # `output_gradient` is wanted
+
+    def modules(self) -> list[ModuleSite]:
+        """The modules to hook. It is the same list for as long as they are the same."""
+        return _NONE
+
+    def entered(self, call: Call, x: Tensor) -> None: ...
+
+    def returned(self, call: Call, x: Tensor) -> None: ...
+
+    def inside(self, stack: list[Call], what: str, values: Sequence[Any], number: float) -> None:
+        """Something happened inside the innermost running module."""
+
+    def output_gradient(self, into: Buffer, site: str, gradient: Tensor, scale: Tensor | None) -> None: ...
+
+
+class Snapshot:
+    """The weights before one step."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.estimated: list[str] = []
+
+    def remember(self, names: Collection[str] | None) -> None:
+        """These parameters (all, if None) are about to be updated."""
+
+    def compare(self, optimizer: Any) -> None:
+        """They have been."""
+
+
+class ParameterMeasurer:
+    def gradients(self, into: Buffer, found: dict[ParameterSite, Tensor], scale: Tensor | None) -> dict[str, Any]:
+        """Measure gradients that still hold `scale`. Gives any sums of squares that it finds on the way."""
+        return {}
+
+    def snapshot(self, into: Buffer) -> Snapshot:
+        return Snapshot(into)
+
+
+_NONE: list[ModuleSite] = []

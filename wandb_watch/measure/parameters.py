@@ -1,0 +1,153 @@
+"""What the watcher measures on gradients, on weights before a step, and on what the step did to them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..messages import Messages
+from ..model.sites import ParameterSite, Sites
+from ..model.tensors import local, unscaled
+from ..options import Options
+from ..reduce import kernels, moments, updates
+from ..reduce.buffer import Buffer
+from ..reduce.histograms import bin_count, histogram
+from ..reduce.memory import by_kind
+from ..reduce.spectrum import gram_size, spectrum
+from ..schema import measurements as m
+from .base import ParameterMeasurer, Snapshot
+from .meter import Meter
+
+_SQUARES, _SCALE = (list(m.GRADIENT.numbers).index(name) for name in ("squares", "scale"))
+
+
+def weights_of(sites: Iterable[ParameterSite]) -> dict[ParameterSite, Tensor]:
+    return {site: x for site in sites if (p := site.get()) is not None and (x := local(p)) is not None}
+
+
+class Parameters(ParameterMeasurer):
+    def __init__(self, sites: Sites, options: Options, meter: Meter, messages: Messages) -> None:
+        self.sites = sites
+        self.options = options
+        self.meter = meter
+        self.messages = messages
+
+    def gradients(self, into: Buffer, found: dict[ParameterSite, Tensor], scale: Tensor | None) -> dict[str, Any]:
+        chosen = {site: x for site, x in found.items() if site.chosen}
+        squares = self.sizes(into, m.GRADIENT, chosen)
+        for name in squares if scale is not None else ():
+            into.write(self.meter.place(m.GRADIENT, name), [scale], _SCALE)
+        self.details(into, "gradients", chosen, scale)
+        return squares
+
+    def snapshot(self, into: Buffer) -> Snapshot:
+        return Weights(self, into)
+
+    def sizes(self, into: Buffer, of: m.Measurement, tensors: dict[ParameterSite, Tensor]) -> dict[str, Any]:
+        """Measure all of them at once, and give their sums of squares."""
+        squares, place = {}, self.meter.place
+        if of in self.meter.taken:
+            for site, result in zip(tensors, moments.sizes(list(tensors.values())), strict=True):
+                if site.shards or tensors[site].numel():
+                    into.write(place(of, site.name), result)
+                    squares[site.name] = result[_SQUARES]
+        return squares
+
+    def details(self, into: Buffer, on: str, tensors: dict[ParameterSite, Tensor], scale: Tensor | None = None) -> None:
+        """What is measured on one tensor at a time."""
+        histograms, extras = {on, "histograms"} <= self.options.log, self.meter.extras[on]
+        for site, x in tensors.items() if histograms or extras else ():
+            x, whole = unscaled(x, scale), not site.shards
+            if histograms:
+                self.meter.measure(into, m.HISTOGRAMS[on], site.name, histogram, x, whole, shape=[bin_count(whole)])
+            for extra in extras if x.numel() else ():
+                extra(into, site.name, x)
+
+
+class Weights(Snapshot):
+    """The chosen parameters on one sampled step. Creating it measures them."""
+
+    def __init__(self, parameters: Parameters, into: Buffer) -> None:
+        super().__init__(into)
+        self._meter, self._messages, self._budget = (
+            parameters.meter,
+            parameters.messages,
+            parameters.options.update_budget,
+        )
+        self._old: dict[ParameterSite, Tensor] = {}
+        self._strides: dict[ParameterSite, int] = {}
+        self._sites = [site for site in parameters.sites.parameters if site.chosen and not parameters.sites.foreign]
+        weights = weights_of(self._sites)
+        self._squares = parameters.sizes(into, m.WEIGHT, weights)
+        parameters.details(into, "parameters", weights)
+        for site, x in weights.items() if m.SPECTRUM in self._meter.taken else ():
+            if x.ndim > 1 and x.is_floating_point() and x.layout == torch.strided:
+                if site.shards > 1:
+                    self._messages.say("singular values of sharded weights are not measured.")
+                elif x.numel():
+                    self._meter.measure(into, m.SPECTRUM, site.name, spectrum, x, shape=[gram_size(x)])
+
+    def remember(self, names: Collection[str] | None) -> None:
+        """Copy the trainable weights among them, as far as the budget allows."""
+        self._old = {}
+        if not any(of.on == "updates" for of in self._meter.taken):
+            return
+        held = ((site, site.get()) for site in self._sites if names is None or site.name in names)
+        trainable = ((site, local(p)) for site, p in held if p is not None and (p.requires_grad or p.grad is not None))
+        weights = {site: x for site, x in trainable if x is not None and x.layout is torch.strided}
+        self._strides = dict(zip(weights, updates.strides_within(list(weights.values()), self._budget), strict=True))
+        old: dict[ParameterSite, Tensor] = {}
+        with self._messages.guard("copy the weights for update_ratio; lower update_budget if memory is short"):
+            for sites, batch in by_kind(self._thinned(weights)):
+                old.update(zip(sites, updates.copies(batch), strict=True))
+            self._old = {site: old[site] for site in weights}
+
+    def _thinned(self, tensors: dict[ParameterSite, Tensor]) -> dict[ParameterSite, Tensor]:
+        return {site: updates.thinned(x, self._strides[site]) for site, x in tensors.items()}
+
+    def compare(self, optimizer: Any) -> None:
+        """Measure the change since `remember`, and let the copies go."""
+        old, self._old, meter = self._old, {}, self._meter
+        new = self._thinned(weights_of(old))
+        before = {site: self._squares.get(site.name) if self._strides[site] == 1 else None for site in new}
+        missing = [site for site, squares in before.items() if squares is None]
+        before.update(zip(missing, moments.squares([old[site] for site in missing]), strict=True))
+        self.estimated += [site.name for site in new if self._strides[site] > 1]
+        changes: dict[ParameterSite, Any] = {}
+        if m.ADAM not in meter.taken and not meter.extras["updates"]:
+            # Nothing else needs the differences, so the kernels may skip writing them.
+            changes = {s: norm * norm for s, x in new.items() if (norm := kernels.distance(old[s], x)) is not None}
+        for drops in updates.drops({site: old[site] for site in new if site not in changes}, new):
+            changes.update(zip(drops, moments.squares(list(drops.values())), strict=True))
+            self._inspect(drops, changes, old[next(iter(drops))].element_size() <= 2, optimizer)
+        for site in new if m.UPDATE in meter.taken else ():
+            self.buffer.write(meter.place(m.UPDATE, site.name), [before[site], changes[site], self._strides[site]])
+
+    def _inspect(
+        self, drops: dict[ParameterSite, Tensor], changes: dict[ParameterSite, Any], coarse: bool, optimizer: Any
+    ) -> None:
+        meter, detailed = self._meter, m.ADAM in self._meter.taken
+        for site, drop in drops.items():
+            for extra in meter.extras["updates"] if drop.numel() else ():
+                extra(self.buffer, site.name, -drop)
+        held = ((site, getattr(site.get(), "grad", None)) for site in drops if detailed or coarse)
+        found = ((site, local(gradient)) for site, gradient in held if gradient is not None and m.LOST in meter.taken)
+        gradients = {site: x for site, x in found if x is not None and x.layout is torch.strided}
+        for sites, batch in by_kind(self._thinned(gradients)):
+            for site, counts in zip(sites, updates.moved([drops[site] for site in sites], batch), strict=True):
+                self.buffer.write(meter.place(m.LOST, site.name), [changes[site], *counts])
+        for site, gradient in gradients.items() if detailed and optimizer is not None else ():
+            self._adam(site, gradient, optimizer)
+
+    def _adam(self, site: ParameterSite, gradient: Tensor, optimizer: Any) -> None:
+        parameter = site.get()
+        state = optimizer.state.get(parameter, {})
+        second = local(state["exp_avg_sq"]) if isinstance(state.get("exp_avg_sq"), Tensor) else None
+        if second is not None and second.shape == gradient.shape and "step" in state:
+            group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+            if "betas" in group and isinstance(group.get("eps"), float):
+                args = (second, gradient, 1 - group["betas"][1] ** state["step"], group["eps"])
+                self._meter.measure(self.buffer, m.ADAM, site.name, updates.adam, *args)

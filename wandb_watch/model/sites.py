@@ -1,0 +1,207 @@
+"""The modules and parameters of the watched models, under the user's own names.
+
+Nothing here keeps a model alive. Parameters are reached through their modules, because a weak
+reference to a tensor would make `module.to()` fail where it swaps tensors.
+"""
+
+from __future__ import annotations
+
+import difflib
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import pytorch
+from ..messages import Messages
+from ..options import Options, matches
+from ..record.keys import ROOT
+from . import roles
+from .tensors import is_dtensor, is_fully_sharded, shards, tensor_parallel_ranks
+
+
+class Node(NamedTuple):
+    """A module during a walk."""
+
+    name: str
+    prefix: str
+    module: nn.Module
+    parent: Node | None
+    attribute: str
+    compiled: bool  # it is inside something that is known to be compiled
+    reachable: bool  # hooks on it are called, and its output is an activation
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ParameterSite:
+    name: str
+    owner: weakref.ref[nn.Module]
+    attribute: str
+    chosen: bool  # by include and exclude
+    shards: int  # 0 unless it is a DTensor
+
+    def get(self) -> Tensor | None:
+        try:
+            return pytorch.parameters_of(self.owner())[self.attribute]
+        except (AttributeError, KeyError, RuntimeError):  # the module is gone, or no longer has it
+            return None
+
+
+class Sites:
+    """Walks the models, and keeps the list of their parameters."""
+
+    def __init__(self, models: Mapping[str, nn.Module], options: Options, messages: Messages) -> None:
+        self._options = options
+        self._messages = messages
+        self._roots: dict[str, tuple[weakref.ref[nn.Module], tuple[str, ...]]] = {}
+        for prefix, model in models.items():
+            model, wrappers = roles.unwrap(model)
+            self._roots[prefix] = (weakref.ref(model), wrappers)
+        self.parameters: list[ParameterSite] = []
+        self.by_id: dict[int, ParameterSite] = {}
+        self.foreign: str | None = None
+        self.fully_sharded = False
+        self.tensor_parallel: list[int] = []
+        self._seen: list[tuple[int, str, bool, type]] = []
+        self._outline: list[Any] = []
+        self.changes = 0  # it moves whenever a walk may find something new
+        self.sizes: dict[str, int] = {}  # the number of elements of each chosen parameter
+        self.refresh()
+
+    def tensors(self) -> list[Tensor | None]:
+        return [site.get() for site in self.parameters]
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """Those of the watched models that still exist."""
+        return [model for ref, _ in self._roots.values() if (model := ref()) is not None]
+
+    def walk(self) -> Iterator[Node]:
+        """Every module once, under its first name, parents first."""
+        seen: set[int] = set()
+        for prefix, (ref, outer) in self._roots.items():
+            pending: list[tuple[str, Any, Node | None]] = [("", ref(), None)]
+            while pending:
+                attribute, module, parent = pending.pop()
+                if module is None:
+                    continue
+                module, wrappers = roles.unwrap(module)
+                if id(module) in seen:
+                    continue
+                seen.add(id(module))
+                node = self._node(prefix, attribute, module, parent, wrappers if parent else outer)
+                yield node
+                pending += [(name, child, node) for name, child in reversed(list(pytorch.children_of(module).items()))]
+
+    def _node(
+        self, prefix: str, attribute: str, module: nn.Module, parent: Node | None, wrappers: tuple[str, ...]
+    ) -> Node:
+        for wrapper in wrappers:
+            self.foreign = pytorch.FOREIGN.get(wrapper, self.foreign)
+        compiled = "OptimizedModule" in wrappers or pytorch.is_compiled_in_place(module)
+        if parent is None:
+            return Node(prefix + ROOT, prefix, module, None, "", compiled, True)
+        name = f"{parent.name}.{attribute}" if parent.parent else prefix + attribute
+        hidden = attribute == "parametrizations" or isinstance(parent.module, torch.jit.ScriptModule)
+        return Node(
+            name, prefix, module, parent, attribute, compiled or parent.compiled, parent.reachable and not hidden
+        )
+
+    def _current_outline(self) -> list[Any]:
+        """A value that changes whenever a walk might find something else. It is much quicker than one."""
+        outline: list[Any] = []
+        seen: set[int] = set()
+        pending: list[Any] = [ref() for ref, _ in self._roots.values()]
+        for module in pending:
+            outline.append(identity := id(module))
+            if module is None or identity in seen:
+                continue
+            seen.add(identity)
+            outline += (type(module), pytorch.is_compiled_in_place(module))
+            for name, child in pytorch.children_of(module).items():
+                outline.append(name)
+                pending.append(child)
+            for name, parameter in pytorch.parameters_of(module).items():
+                if parameter is not None:
+                    outline += (name, id(parameter), type(parameter), parameter.requires_grad, len(parameter.__dict__))
+        return outline
+
+    def refresh(self, in_forward: bool = False) -> bool:
+        """Look for parameters that were added, replaced, frozen or unfrozen. True if there were any."""
+        outline = self._current_outline()
+        alive = all(site.owner() is not None for site in self.parameters)  # or an id may have been reused
+        if outline == self._outline and alive:
+            return False
+        self.changes += 1
+        nodes = list(self.walk())
+        self.fully_sharded = any(is_fully_sharded(node.module) for node in nodes)
+        if in_forward and self.fully_sharded:  # FSDP2 may have put stand-ins in the place of the parameters
+            return False
+        self._outline = outline
+        found: dict[int, tuple[Node, str, Tensor]] = {}
+        for node in nodes:
+            for attribute, parameter in pytorch.parameters_of(node.module).items():
+                if parameter is not None:
+                    found.setdefault(id(parameter), (node, attribute, parameter))
+        for _, _, p in found.values():
+            for mark in p.__dict__.keys() & pytorch.FOREIGN.keys():
+                self.foreign = pytorch.FOREIGN[mark]
+        seen = [(key, node.name, p.requires_grad, type(p)) for key, (node, _, p) in found.items()]
+        if seen == self._seen and alive:
+            return False
+        self._seen = seen
+        self.by_id = {key: self._parameter_site(*each) for key, each in found.items()}
+        self.parameters = list(self.by_id.values())
+        held = zip(self.parameters, found.values(), strict=True)
+        self.sizes = {site.name: p.numel() for site, (_, _, p) in held if site.chosen and not nn.parameter.is_lazy(p)}
+        groups = (tensor_parallel_ranks(p, self.fully_sharded) for _, _, p in found.values() if is_dtensor(p))
+        self.tensor_parallel = next(filter(None, groups), [])
+        return True
+
+    def _parameter_site(self, node: Node, attribute: str, parameter: Tensor) -> ParameterSite:
+        name = f"{node.name}.{attribute}" if node.parent else node.prefix + attribute
+        pieces = shards(parameter) if is_dtensor(parameter) else 0
+        return ParameterSite(name, weakref.ref(node.module), attribute, self.chosen(name, node.prefix), pieces)
+
+    def chosen(self, name: str, prefix: str) -> bool:
+        """Whether `include` and `exclude` admit this site. A pattern covers all that is inside a match."""
+        include, exclude = self._options.include, self._options.exclude
+        if not include and not exclude:
+            return True
+        names = _spellings(name, prefix)
+        if any(matches(each, pattern) for pattern in exclude for each in names):
+            return False
+        return not include or any(matches(each, pattern) for pattern in include for each in names)
+
+    def warn_of_idle_patterns(self) -> None:
+        options = self._options
+        patterns = {"include": options.include, "exclude": options.exclude, "splits": tuple(options.splits)}
+        if not any(patterns.values()):
+            return
+        names = [node.name for node in self.walk()] + [site.name for site in self.parameters]
+        known = {each for name in names for prefix in self._roots for each in _spellings(name, prefix)}
+        for option, listed in patterns.items():
+            for pattern in listed:
+                if not any(matches(name, pattern) for name in known):
+                    near = ", ".join(_near(pattern, names))
+                    self._messages.warn(f"{option} pattern {pattern!r} matches nothing. Near names: {near}.")
+
+
+def _spellings(name: str, prefix: str) -> list[str]:
+    """The name and those of the modules around it, each with and without its model's prefix."""
+    segments = name.split(".")
+    names = [".".join(segments[:end]) for end in range(1, len(segments) + 1)]
+    return names + [each.removeprefix(prefix) for each in names if prefix and each.startswith(prefix)]
+
+
+def _near(pattern: str, names: list[str]) -> list[str]:
+    plain = pattern.replace("*", "").strip(".")
+
+    def likeness(name: str) -> float:
+        tail = ".".join(name.split(".")[-plain.count(".") - 1 :])
+        return max(difflib.SequenceMatcher(None, plain, text).ratio() for text in (name, tail))
+
+    return sorted(names[:2000], key=likeness, reverse=True)[:3]

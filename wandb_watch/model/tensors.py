@@ -1,0 +1,107 @@
+"""Finding the tensors in a module's output, and the part of a tensor that this process holds."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import pytorch
+
+_DEPTH = 4
+
+
+def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
+    """The floating and complex tensors in nested containers, in order. torch.compile can trace this."""
+    if isinstance(value, Tensor):
+        return [value] if value.is_floating_point() or value.is_complex() else []
+    items: Any = ()
+    if depth == _DEPTH or value is None:
+        return []
+    if isinstance(value, (tuple, list)):
+        items = value
+    elif isinstance(value, (dict, Mapping)):
+        items = value.values()
+    elif hasattr(type(value), "__dataclass_fields__"):
+        items = [getattr(value, name, None) for name in type(value).__dataclass_fields__]
+    found = []
+    for item in items:
+        found += tensors_in(item, depth + 1)
+    return found
+
+
+def main_output(output: Any) -> Tensor | None:
+    """The first floating tensor with at least one dimension."""
+    if type(output) is Tensor and output.is_floating_point() and output.dim() > 0:
+        return output
+    for x in tensors_in(output):
+        if x.dim() > 0:
+            return x
+    return None
+
+
+def main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The first tensor argument, if it is floating. Later ones are often masks."""
+    for x in (*args, *kwargs.values()):
+        if isinstance(x, Tensor):
+            return x if x.is_floating_point() else None
+    return None
+
+
+def is_dtensor(x: Any) -> bool:
+    return hasattr(x, "placements") and hasattr(x, "to_local")
+
+
+def local(x: Tensor) -> Tensor | None:
+    """The values that this process holds; None if there are none, or they are terms of a pending sum."""
+    if type(x) not in (Tensor, nn.Parameter):
+        if nn.parameter.is_lazy(x):
+            return None
+        if is_dtensor(x):
+            shard: Any = x
+            if any(placement.is_partial() for placement in shard.placements):
+                return None
+            x = shard.to_local()
+        if hasattr(x, "trigger_wait"):  # the result of a collective that is still under way
+            x = x.trigger_wait()
+        if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # fake, quantised and the like
+            return None
+    if x.is_meta or x.is_nested or not (x.is_floating_point() or x.is_complex()):
+        return None
+    # Hooks run without gradients, so a plain tensor needs the costly detach only to shed a tangent.
+    return x if type(x) is Tensor and not pytorch.in_forward_ad() else x.detach()
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    """`local(x)` for an activation, which must also be dense and not empty."""
+    x = None if x is None else local(x)
+    return x if x is not None and x.layout == torch.strided and x.ndim and x.numel() else None
+
+
+def unscaled(gradient: Tensor, scale: Tensor | None) -> Tensor:
+    if scale is None:
+        return gradient
+    return gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale.to(gradient.device)
+
+
+def shards(x: Any) -> int:
+    """The number of different pieces that a DTensor is cut into."""
+    return math.prod(x.device_mesh.size(d) for d, place in enumerate(x.placements) if not place.is_replicate())
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, getattr(fsdp, "FSDPModule", ()))
+
+
+def tensor_parallel_ranks(x: Any, under_fsdp: bool) -> list[int]:
+    """The ranks, this one included, among which tensor parallelism divides the DTensor `x`."""
+    places = x.placements
+    # FSDP2 uses the first axis of the mesh, or the first two when it also replicates.
+    if under_fsdp and len(places) <= (2 if places[0].is_replicate() else 1):
+        return []
+    return torch.distributed.get_process_group_ranks(x.device_mesh.get_group(len(places) - 1))

@@ -1,0 +1,54 @@
+"""Reducing small tensors of one shape together. Each then costs one launch, for its copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The values of a measurement's fields, in order. A tuple holds Python numbers only. A list holds numbers, arrays
+# and tensors, and stays empty while its batch is waiting.
+Result = tuple[float, ...] | list[Any]
+
+SMALL = 2**18  # elements; a larger tensor takes longer to read than its kernels take to launch
+_HELD = 2**22  # elements in all the copies
+
+
+class Batcher:
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
+        self._held = 0
+
+    def reduce(self, function: Callable[..., Sequence[Any]], tensors: Sequence[Tensor], *options: Any) -> list[Any]:
+        """`function(*stacks, *options)` for these tensors, now or at the next `run`.
+
+        Each stack has one more axis in front. For each field, the function gives a number, or a row for each
+        tensor in the stack.
+        """
+        result: list[Any] = []
+        sizes = [x.numel() for x in tensors]
+        if max(sizes) > SMALL:
+            _share(function(*(x[None] for x in tensors), *options), [result])
+            return result
+        key = (function, options, *[(x.shape, x.dtype, x.device) for x in tensors])
+        item = (result, *[x.clone() for x in tensors])
+        self._waiting.setdefault(key, []).append(item)
+        self._held += sum(sizes)
+        if self._held > _HELD:
+            self.run()
+        return result
+
+    def run(self) -> None:
+        self._held = 0
+        while self._waiting:
+            (function, options, *_), items = self._waiting.popitem()
+            results, *copies = zip(*items, strict=True)
+            _share(function(*(torch.stack(each) if each[1:] else each[0][None] for each in copies), *options), results)
+
+
+def _share(columns: Sequence[Any], results: Sequence[list[Any]]) -> None:
+    rows = zip(*([each] * len(results) if type(each) is int else each for each in columns), strict=True)
+    for result, row in zip(results, rows, strict=True):
+        result += row

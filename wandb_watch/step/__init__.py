@@ -1,0 +1,1 @@
+"""From events to one `StepRecord` for each step. Nothing here knows a statistic."""

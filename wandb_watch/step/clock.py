@@ -1,0 +1,98 @@
+"""Which optimizer calls are steps of the watched models."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..hooks.loop import steps_under_way
+from ..messages import Messages, some
+from ..model.sites import Sites
+
+
+def steps_taken(optimizer: Any) -> int:
+    """The step count in the optimizer's own state, or 0 if it keeps none."""
+    states = getattr(optimizer, "optim", optimizer).state.values()  # ZeroRedundancyOptimizer wraps its own
+    counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
+    tensors = [count.reshape(-1)[:1].to(counts[0].device) for count in counts if isinstance(count, Tensor)]
+    return int(torch.cat(tensors).max()) if tensors else int(max(counts, default=0))
+
+
+class Clock:
+    """Matches optimizers by their parameters, and counts only the outermost of nested `step` calls."""
+
+    def __init__(self, sites: Sites, messages: Messages) -> None:
+        self._sites = sites
+        self._messages = messages
+        # For each optimizer: the ids of its parameters, the sites that they were looked up in, and the result.
+        self._known: weakref.WeakKeyDictionary[Any, tuple[list[int], Any, frozenset[str]]] = weakref.WeakKeyDictionary()
+        self._ours: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+        self._depth = 0  # of the step under way, or 0
+        self._nested = 0
+        self._missed: dict[str, int] = {}
+        self.has_optimizer = False
+        self.names = frozenset[str]()  # the watched parameters of the optimizer that is stepping
+
+    def absent_from(self, stepped: set[str]) -> set[str]:
+        """The parameters of the known optimizers that took no part in a step."""
+        return {name for names in self._ours.values() if names.isdisjoint(stepped) for name in names}
+
+    def parameters_of(self, optimizer: Any) -> frozenset[str] | None:
+        """The watched parameters that `optimizer` holds, or None for a stranger."""
+        sites, held = self._sites, [id(p) for group in optimizer.param_groups for p in group["params"]]
+        known, by_id, names = self._known.get(optimizer, (None, None, frozenset()))
+        if known != held:  # a new optimizer may be for parameters that are new too
+            sites.refresh()
+        if known != held or by_id is not sites.by_id:
+            names = frozenset(sites.by_id[each].name for each in held if each in sites.by_id)
+            self._known[optimizer] = (held, sites.by_id, names)
+        # A foreign framework's optimizer holds flat copies, which cannot be matched.
+        return frozenset() if sites.foreign else names or None
+
+    def adopt(self, optimizer: Any) -> frozenset[str] | None:
+        """Like `parameters_of`; and from now on, a step is expected of that optimizer."""
+        if (names := self.parameters_of(optimizer)) is not None:
+            self._ours[optimizer], self.has_optimizer = names, True
+        return names
+
+    def begin(self, optimizer: Any) -> bool:
+        """Whether this call of `step` is one of ours, and not inside another."""
+        if self._depth and steps_under_way() > self._depth:
+            self._nested += 1
+            return False
+        self._depth = self._nested = 0  # a step that raised has had no post-hook
+        if (names := self.adopt(optimizer)) is None:
+            return False
+        self.names, self._depth = names, max(steps_under_way(), 1)
+        return True
+
+    def end(self) -> bool:
+        """Whether the call of `step` that returns is the one that `begin` accepted."""
+        if self._nested:
+            self._nested -= 1
+            return False
+        accepted, self._depth = self._depth > 0, 0
+        return accepted
+
+    def note_missed(self, absent: Collection[str]) -> None:
+        """These parameters were absent from a sampled step. Say so of those that were from the last three."""
+        self._missed = {name: self._missed.get(name, 0) + 1 for name in absent}
+        if missed := sorted(name for name, count in self._missed.items() if count == 3):
+            self._messages.say(
+                f"the optimizer of {some(missed)} steps less often than the others, and never on a sampled "
+                "step. Choose a log_freq that shares no factor with its period.",
+                topic="missed",
+            )
+
+    def completes(self, stepped: set[str], first: bool) -> bool:
+        """Whether no other optimizer is still to take part in this step."""
+        if self._sites.foreign:
+            return True
+        if first:  # any trainable parameter that is left may have an optimizer that has not shown itself
+            rest = (site.get() for site in self._sites.parameters if site.name not in stepped)
+            return not any(p is not None and p.requires_grad for p in rest)
+        return not any(names.isdisjoint(stepped) for names in self._ours.values())

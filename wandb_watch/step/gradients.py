@@ -1,0 +1,139 @@
+"""Reading gradients. At the end of a backward pass they are reduced over ranks, and not yet clipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._compat import pytorch
+from ..measure.base import ParameterMeasurer
+from ..messages import Messages
+from ..model.sites import ParameterSite, Sites
+from ..model.tensors import local
+from ..reduce import kernels, moments
+from ..reduce.buffer import Buffer, on_host
+from ..reduce.slots import Slots
+from ..schema.measurements import REPLICATED, SHARDED
+from .record import StepRecord
+
+_UNKNOWN = -1
+
+
+@dataclass(eq=False)
+class Reading:
+    """The gradients at one moment. `squares` and `details` still hold `scale`."""
+
+    squares: dict[str, Any]
+    scale: Tensor | None
+    details: Buffer
+    stepped: set[str] = field(default_factory=set)  # the parameters that an optimizer has since stepped
+
+    def write(self, into: Buffer, parameters: list[ParameterSite], keep: Callable[[str], bool] | None) -> None:
+        """Add the details and the unscaled squared norms of all parameters, or of those that `keep` accepts."""
+        into.merge(self.details, keep)
+        groups: dict[tuple[bool, Any], dict[int, Any]] = {}
+        for position, site in enumerate(parameters):
+            piece = self.squares.get(site.name)
+            if piece is not None and (keep is None or keep(site.name)):
+                device = None if type(piece) is float else piece.device
+                groups.setdefault((site.shards > 0, device), {})[position] = piece
+        for (sharded, device), group in groups.items():
+            if device is None:
+                vector: Any = np.zeros(len(parameters))
+                vector[list(group)] = list(group.values())
+            else:
+                zero: Any = next(iter(group.values())).new_zeros(()) if len(group) < len(parameters) else None
+                vector = torch.stack([group.get(position, zero) for position in range(len(parameters))])
+            if self.scale is not None:
+                vector = torch.as_tensor(vector, device=device or "cpu")
+                vector = vector / self.scale.to(vector).square()
+            into.write(into.slots.place(SHARDED if sharded else REPLICATED, "", len(parameters)), [vector])
+
+
+def write_readings(used: list[tuple[Reading, Collection[str]]], record: StepRecord, absent: set[str]) -> None:
+    """Each parameter's gradient is the one that its optimizer used; if it has none, that of the last reading."""
+    for reading, names in used[:-1]:
+        reading.write(record.buffer, record.parameters, names.__contains__)
+    if used:
+        reading, names = used[-1]
+        others = record.stepped.difference(names) | absent
+        reading.write(record.buffer, record.parameters, (lambda name: name not in others) if others else None)
+    if len(used) > 1:  # keys are in the model's order, whichever optimizer came first
+        order = {site.name: i for i, site in enumerate(record.parameters)}
+        places = sorted(
+            record.buffer.places, key=lambda p: order.get(p.site, 0) if p.measurement.on == "gradients" else -1
+        )
+        record.buffer.places = dict.fromkeys(places)
+
+
+class Gradients:
+    def __init__(self, sites: Sites, measurer: ParameterMeasurer, slots: Slots, messages: Messages) -> None:
+        self.reading: Reading | None = None  # of the latest backward pass
+        self._sites = sites
+        self._measurer = measurer
+        self._slots = slots
+        self._messages = messages
+        self._stamps: list[int] = []
+
+    def stamps(self) -> list[int]:
+        """For each parameter, a number that changes when its gradient does, and is 0 while it has none."""
+        sites, version = self._sites, pytorch.version_of
+        if not sites.fully_sharded:
+            return [0 if p is None or (g := p.grad) is None else id(g) + version(g) for p in sites.tensors()]
+        # From a forward pass until its backward pass, FSDP2 may have stand-ins in the place of the parameters.
+        held = [getattr(p, "grad", None) if id(p) in sites.by_id else _UNKNOWN for p in sites.tensors()]
+        return [id(g) + version(pytorch.shard_of(g)) if isinstance(g, Tensor) else g or 0 for g in held]
+
+    def read_after_backward(self, stamps: list[int], detailed: bool, scale: Tensor | None) -> None:
+        self.reading, self._stamps = None, stamps
+        self.reading = self.read(detailed, scale)
+
+    def read(self, detailed: bool, scale: Tensor | None, names: Collection[str] | None = None) -> Reading | None:
+        """The gradients of `names`, or of all parameters, as they are now."""
+        found = self.local(names)
+        if not found:
+            return None
+        details = Buffer(self._slots)
+        squares = self._measurer.gradients(details, found, scale) if detailed else {}
+        rest = {site.name: x for site, x in found.items() if site.name not in squares}
+        squares.update(zip(rest, moments.squares(list(rest.values())), strict=True))
+        return Reading(squares, scale, details)
+
+    def local(self, names: Collection[str] | None = None) -> dict[ParameterSite, Tensor]:
+        """The parameters that have a gradient, with this process's part of it."""
+        found = {}
+        for site, parameter in zip(self._sites.parameters, self._sites.tensors(), strict=True):
+            if parameter is None or (gradient := parameter.grad) is None or not (names is None or site.name in names):
+                continue
+            if (own := local(gradient)) is not None:
+                found[site] = own
+            elif site.shards:
+                self._messages.say(
+                    f"the gradients of {site.name} and its like are still unsummed across ranks after backward, "
+                    "so they are left out, also from watch/grad_norm.",
+                    topic="partial gradients",
+                )
+        return {} if self._sites.foreign else found
+
+    def were_touched(self, stamps: list[int]) -> bool:
+        """Whether something has changed the gradients since the latest backward pass."""
+        return any(now != then and now != _UNKNOWN for now, then in zip(stamps, self._stamps, strict=False))
+
+    def were_cleared(self, stamps: list[int], may_wait: bool) -> bool:
+        """Whether what the latest backward pass left has been set to None or to zero.
+
+        A device is asked only if something has written to the gradients since, and we `may_wait`.
+        """
+        if self.reading is None or self.reading.stepped or _UNKNOWN in stamps:
+            return False
+        gradients = list(self.local().values()) if any(stamps) else []
+        if all(map(kernels.can_read, gradients)):
+            empty = not any(moments.squares([x])[0] for x in gradients)
+        else:
+            empty = may_wait and self.were_touched(stamps) and not any(on_host(moments.squares(gradients)))
+        return empty and (not gradients or any(on_host(list(self.reading.squares.values()))))

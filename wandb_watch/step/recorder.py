@@ -1,0 +1,229 @@
+"""The one driver that measures: for the watcher, the tracker, the one-off looks and the coordinate check."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection
+from typing import Any
+
+from .._compat import pytorch
+from ..hooks import loop
+from ..hooks.boundary import Boundary
+from ..hooks.loop import Backward, OptimizerStep
+from ..measure.base import ForwardMeasurer, ParameterMeasurer
+from ..messages import Messages
+from ..model.sites import Sites
+from ..reduce.slots import Slots
+from .by_hand import ByHand
+from .clock import Clock
+from .forward import Forward
+from .gradients import Gradients
+from .machine import Event, Machine, Owner, Phase
+from .passes import Passes
+
+_STALLED = 500  # backward passes without a step before we ask why
+
+
+class Recorder:
+    """Tells the machine which of the calls in the process are events of its models, and keeps the hooks ready.
+
+    `clock` is "optimizer", "forward" or "manual". With `norms`, gradient norms are read on every step.
+    """
+
+    def __init__(
+        self,
+        sites: Sites,
+        slots: Slots,
+        owner: Owner,
+        messages: Messages,
+        activations: ForwardMeasurer | None = None,
+        parameters: ParameterMeasurer | None = None,
+        *,
+        clock: str = "manual",
+        gradients: bool = True,
+        norms: bool = False,
+        trace: bool = True,
+    ) -> None:
+        self._sites, self._owner, self._messages = sites, owner, messages
+        self._kind, self._reads, self._norms = clock, gradients and clock != "forward", norms
+        self.boundary = boundary = Boundary(messages)
+        measurer, passes = parameters or ParameterMeasurer(), Passes(slots, clock == "optimizer")
+        self._clock, self._by_hand = Clock(sites, messages), ByHand(sites)
+        self._gradients = Gradients(sites, measurer, slots, messages)
+        self._forward = Forward(activations or ForwardMeasurer(), passes, self, boundary, messages, trace)
+        self.machine = Machine(sites, slots, measurer, passes, self._gradients, self._clock, owner)
+        self._told = clock == "manual"  # the user says when a step is taken
+        self._stale = False  # the models may have changed since they were last looked at
+        self._armed_between = False  # perhaps after the step's forward pass
+        self._paused = self._backwards = 0
+        self._threads: tuple[int | None, int | None] = (None, None)  # of the last backward pass, and of the loop
+        heard: dict[str, Any] = {"backward_starts": self._backward_starts, "backward_ends": self._backward_ends}
+        if clock == "optimizer":
+            heard |= {"step_starts": self._step_starts, "closure_ends": self._closure_ends}
+            heard |= {"step_ends": self._step_ends, "step_skipped": self._step_skipped}
+        self._hooks = {what: boundary.hook(each, f"follow the {what.split('_')[0]}") for what, each in heard.items()}
+        self.run = boundary.hook(lambda function, *args: function(*args), "finish a step")
+
+    def start(self) -> None:
+        for name, loss in pytorch.MISSING.items():
+            self._messages.warn(f"this torch has no {name}, so {loss}.")
+        if self._kind == "optimizer" or self._reads:
+            loop.listen(self)
+        self.run(self.arm)
+
+    def step(self, names: Collection[str] | None = None) -> None:
+        """Count one step of `names`, or of all parameters."""
+        self._told = True
+        self.run(self._counted, Event.UPDATED, names, False)
+        self._owner.call_back()
+
+    def pause(self, paused: bool) -> None:
+        self._paused += 1 if paused else -1
+        self.run(self.arm)
+
+    def close(self) -> None:
+        loop.stop_listening(self)
+        try:
+            self.run(self.notice_update)
+            self.run(self.machine.handle, Event.CLOSE)
+        finally:
+            self.machine.phase = Phase.CLOSED
+            self.run(self.arm)
+
+    def arm(self, too_late: bool = False) -> None:
+        """Put the hooks in the state that the coming passes need."""
+        machine = self.machine
+        on = machine.phase is not Phase.CLOSED and not self._paused
+        under_way = machine.record is not None and machine.record.sampled
+        machine.armed = on and not too_late and (under_way or self._owner.wants_sample(int(machine.waiting)))
+        machine.reads = on and self._reads and (machine.armed or self._norms or self._infers)
+        if not machine.reads:
+            self._gradients.reading = None
+        if machine.phase is Phase.IDLE and not on:
+            machine.drop_early_snapshot()
+        self._stale, self._armed_between = machine.armed, False
+        self._forward.arm(machine.armed, roots=on and self._kind == "forward")
+        if self._told and self._kind != "forward":
+            machine.snapshot_early()
+
+    def arm_between_steps(self) -> None:
+        self.notice_update()
+        if self.machine.phase is Phase.IDLE and not self.machine.armed:
+            self.arm()
+            self._armed_between = True
+
+    @property
+    def _infers(self) -> bool:
+        """Whether steps must be told from the weights."""
+        unreadable = self._sites.foreign or self._sites.fully_sharded
+        return self._kind == "optimizer" and not (self._told or self._clock.has_optimizer or unreadable)
+
+    def notice_update(self, stamps: list[int] | None = None) -> bool:
+        """Count a step if the weights have been updated by hand since the last backward pass."""
+        if self.machine.phase is not Phase.ACCUMULATING or not self._infers:
+            return False
+        stamps = self._gradients.stamps() if stamps is None else stamps
+        touched = self._gradients.were_touched(stamps) or self._gradients.were_cleared(stamps, may_wait=False)
+        if moved := self._by_hand.moved(touched, expected=self.machine.steps > 0):
+            self._counted(Event.UPDATED, None, True)
+        return moved
+
+    def _counted(self, event: Event, *args: Any) -> None:
+        """Handle an event that may end a step."""
+        try:
+            self._refresh()
+            self._forward.end_calls()
+            self.machine.handle(event, *args)
+        finally:
+            self.arm()
+        self._owner.poll()
+
+    def _refresh(self, in_forward: bool = False) -> bool:
+        """Look at the models again, once for each sampled step. True if their parameters have changed."""
+        if not self._stale:
+            return False
+        changed = self._sites.refresh(in_forward)
+        self._stale = in_forward and self._sites.fully_sharded
+        return changed
+
+    def pass_starts(self, in_graph: bool) -> bool:
+        """A watched module is called from outside. Whether its pass is part of a sample."""
+        self._armed_between = False
+        self.notice_update()
+        if self._stale and not in_graph:
+            self._refresh(in_forward=True)
+            self._owner.poll()
+        return self.machine.armed and self.machine.phase is not Phase.SEARCHING
+
+    def pass_ends(self, of_root: bool) -> None:
+        if self._kind == "forward" and of_root:
+            self._counted(Event.UPDATED, None, False)
+            self._owner.call_back()
+        elif self._kind == "optimizer" and not self._backwards and not self._sites.fully_sharded:
+            self.machine.snapshot_early()
+
+    def hear(self, what: str, call: Any) -> None:
+        if hook := self._hooks.get(what):
+            hook(call)
+            if what != "step_starts":
+                self._owner.call_back()
+
+    def _backward_starts(self, call: Backward) -> None:
+        machine = self.machine
+        # What another thread's pass seems to do to our gradients is the work of the loop that runs meanwhile.
+        if self._threads[1] not in (None, threading.get_ident()) or not (machine.reads or machine.armed):
+            return
+        self._forward.backward = call
+        if not call.accumulates:
+            return
+        stamps = call.notes[self] = self._gradients.stamps()
+        missed = self._armed_between or not self._forward.is_hooked  # the forward pass
+        if (self.notice_update(stamps) or self._armed_between) and missed and self._forward.is_hooked:
+            self.arm(too_late=True)
+        elif self._gradients.were_cleared(stamps, may_wait=machine.armed):
+            machine.handle(Event.CLEARED)
+
+    def _backward_ends(self, call: Backward) -> None:
+        self._forward.backward = None
+        if self not in call.notes:
+            return
+        changed, stamps = self._refresh(), self._gradients.stamps()
+        if stamps == call.notes[self] and not (changed or self._sites.foreign):
+            return
+        self._threads = (threading.get_ident(), self._threads[1])
+        if call.failed:
+            self.machine.handle(Event.CLEARED)
+            return
+        self._backwards += 1
+        self.machine.handle(Event.BACKWARD, stamps, call.scale)
+        if self._infers:
+            self._by_hand.remember()
+            if not self.machine.armed and not self._paused and self._owner.wants_sample(1):
+                self._forward.arm(True)  # the next forward pass may be the first of a sampled step
+        if self._backwards == _STALLED and not self.machine.steps and self._kind == "optimizer":
+            self._messages.warn(
+                f"{_STALLED} backward passes have gone by, and nothing has updated the watched parameters. Check "
+                "that the optimizer was made from this model, and that its step is called."
+            )
+
+    def _step_starts(self, call: OptimizerStep) -> None:
+        if not self._sites.models:
+            self._owner.poll()
+        elif self._clock.begin(call.optimizer):
+            self._refresh()
+            self.machine.handle(Event.STEP_STARTS, call, self._clock.names)
+
+    def _closure_ends(self, call: OptimizerStep) -> None:
+        """Of LBFGS's evaluations, only the first is at the weights before the step."""
+        if self._clock.parameters_of(call.optimizer):
+            self.machine.handle(Event.CLOSURE_ENDS, call, self._clock.names)
+
+    def _step_ends(self, call: OptimizerStep) -> None:
+        if self._clock.end():
+            thread = threading.get_ident()
+            self._threads = (None, thread if self._threads[0] == thread else None)
+            self._counted(Event.STEP_ENDS, call, self._clock.names)
+
+    def _step_skipped(self, call: OptimizerStep) -> None:
+        if (names := self._clock.adopt(call.optimizer)) is not None:
+            self._counted(Event.SKIPPED, call, names)

@@ -45,17 +45,16 @@ def exact(values):
 
 def check_moments(x):
     v = f64(x)
-    assert kernels.moments(x) == exact((v.sum(), np.square(v).sum(), abs(v).max()))
-    sums, chunks, tops = kernels.chunked_moments(x)
-    assert (sum(sums), np.max(tops)) == exact((v.sum(), abs(v).max()))
-    assert sum(chunks) == exact(np.square(v).sum((0, 2)))
+    assert kernels.moments(x) == exact((abs(v).max(), v.size, np.square(v).sum(), v.sum()))
+    chunked = kernels.chunked_moments(x.flatten(1), x.shape[2])
+    assert chunked == exact((*kernels.moments(x), *np.square(v).sum((0, 2))))
 
 
 def check_units(x):
     v = f64(x)
     for positive, size in ((False, abs(v)), (True, v.clip(0))):
-        high, mass = kernels.units(x, positive)
-        assert np.max(high, 0) == exact(v.max((0, 2))) and sum(mass) == exact(size.sum((0, 2)))
+        high, mass = kernels.units(x, *x.shape[1:], positive)
+        assert high == exact(v.max((0, 2))) and mass == exact(size.sum((0, 2)))
 
 
 @seeded

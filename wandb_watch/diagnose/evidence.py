@@ -46,7 +46,10 @@ class Growth:
 
     def add(self, value: float) -> None:
         self.records = (self.records << 1 | (value > self.high)) & 0b11111111
-        self.low, self.high = min(self.low, value), max(self.high, value)
+        if value > self.high:
+            self.high = value
+        elif value < self.low:
+            self.low = value
 
     @property
     def rising(self) -> bool:
@@ -55,11 +58,10 @@ class Growth:
 
 class Growths(dict[T, Growth]):
     def add(self, item: T, value: float) -> Growth:
-        if item in self:
-            self[item].add(value)
-        else:
-            self[item] = Growth(value, value, value)
-        return self[item]
+        if (growth := self.get(item)) is None:
+            return self.setdefault(item, Growth(value, value, value))
+        growth.add(value)
+        return growth
 
 
 def finite(values: Mapping[T, float]) -> dict[T, float]:

@@ -38,6 +38,9 @@ class _Attached:
         before, after, before_takes_kwargs, after_takes_kwargs, always_called = _tables(module)
         # Compiled code is guarded on hook ids, so ours are the same on every module and every sample.
         for key, hooks in enumerate(self.hooks, 1):
+            if hooks.plain:
+                after[-key] = hooks.around
+                continue
             before[-key], after[-key] = hooks.before, hooks.after
             before_takes_kwargs[-key] = after_takes_kwargs[-key] = always_called[-key] = True
             if hooks.gated:
@@ -56,7 +59,8 @@ class _Attached:
     def remove(self, module: nn.Module) -> None:
         for key in range(-self._installed, 0):
             for table in _tables(module):
-                table.pop(key, None)
+                if key in table:
+                    del table[key]
         own = module.__dict__
         for name, value in self._attributes.items():
             if own.get(name) is value:  # unless someone has wrapped it since
@@ -120,7 +124,7 @@ def _keeping_fast_path(forward: Any) -> Callable[..., Any]:
 def go_last(module: nn.Module) -> None:
     """Put our hooks after any that were added since, so that they see what the module is given and gives."""
     before, after, *_ = _tables(module)
-    if len(before) + len(after) > 2 and (attached := _attached(module)):
+    if max(len(before), len(after)) > 1 and (attached := _attached(module)):
         attached.remove(module)
         attached.install(module)
 

@@ -12,27 +12,6 @@ from .._compat import pytorch
 from ..messages import Messages
 
 
-def unobserved(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` out of sight of autograd, autocast and the user's modes.
-
-    Selective checkpointing, for one, fails if it sees an operation in one pass and not in the other.
-    """
-    # A hook finds the caches cold, and `torch.no_grad` then costs more than most statistics.
-    grad = torch.is_grad_enabled()
-    with pytorch.no_function_modes():
-        try:
-            pytorch.set_grad_enabled(False)
-            if pytorch.dispatch_modes():
-                with pytorch.no_dispatch_modes(), pytorch.no_autocast():
-                    return function(*args)
-            if pytorch.may_autocast():
-                with pytorch.no_autocast():
-                    return function(*args)
-            return function(*args)
-        finally:
-            pytorch.set_grad_enabled(grad)
-
-
 class Boundary:
     """Makes hooks that are unobserved, never compiled, timed, and unable to fail. Code inside them just raises."""
 
@@ -42,12 +21,28 @@ class Boundary:
         self._since = self._entered = perf_counter()
 
     def hook(self, function: Callable[..., Any], what: str) -> Callable[..., Any]:
-        """`function` as a hook. `what` completes "could not ..." if it fails."""
+        """`function` as a hook. `what` completes "could not ..." if it fails.
+
+        It runs out of sight of autograd, autocast and the user's modes. Selective checkpointing, for one, fails
+        if it sees an operation in one pass and not in the other.
+        """
 
         def run(*args: Any) -> Any:
             start = self._entered = perf_counter()
+            grad = torch.is_grad_enabled()
             try:
-                return unobserved(function, *args)
+                with pytorch.no_function_modes():
+                    pytorch.set_grad_enabled(False)  # a hook finds the caches cold, and `no_grad` is then slow
+                    try:
+                        if pytorch.dispatch_modes():
+                            with pytorch.no_dispatch_modes(), pytorch.no_autocast():
+                                return function(*args)
+                        if pytorch.may_autocast():
+                            with pytorch.no_autocast():
+                                return function(*args)
+                        return function(*args)
+                    finally:
+                        pytorch.set_grad_enabled(grad)
             except Exception as error:
                 self._messages.failed(what, error)
                 return None

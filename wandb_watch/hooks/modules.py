@@ -50,10 +50,11 @@ class _Sender:
 class ModuleHooks(_Sender):
     """The hooks of one module."""
 
-    def __init__(self, listener: Listener, port: Port, multihead: bool, gated: bool) -> None:
+    def __init__(self, listener: Listener, port: Port, multihead: bool, gated: bool, plain: bool) -> None:
         super().__init__(listener, port)
         self.multihead = multihead
         self.gated = gated
+        self.plain = plain  # `around` is its one hook
 
     @pytorch.only_inlined
     def before(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
@@ -74,6 +75,13 @@ class ModuleHooks(_Sender):
             self.port.trace("leave", [main_output(rest[-1])])
         else:
             self.listener("return", rest[-1:], 0.0, torch.is_grad_enabled())
+
+    @pytorch.only_inlined
+    def around(self, module: nn.Module, args: Any, output: Any) -> None:
+        if is_dynamo_compiling():
+            self.port.trace("layer", [main_input(args, {}), main_output(output)])
+        else:
+            self.listener("layer", (args, output), 0.0, torch.is_grad_enabled())
 
     def hearing_gate(self, apply_gate: Any) -> Callable[..., Any]:
         """What to put in the place of that method of fused experts."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..model.plan import ModuleSite, Plan
 from ..model.tensors import dense
 from ..options import Options
 from ..record.keys import is_within
-from ..reduce import attention, moments, signals, units
+from ..reduce import attention, kernels, moments, signals, units
 from ..reduce.batches import Result
 from ..reduce.buffer import Buffer
 from ..reduce.histograms import bin_count, histogram
@@ -40,6 +41,7 @@ class Activations(ForwardMeasurer):
         self._attention = m.ATTENTION in meter.taken
         self._histograms = self._standard and m.HISTOGRAMS["activations"] in meter.taken
         self._extras = meter.extras["activations"]
+        self._moments_only = self._standard and not (self._histograms or self._extras)
         self._wanted = any(of.on == "activations" and of not in m.HISTOGRAMS.values() for of in meter.taken)
         self.sees_gradients = m.OUTPUT_GRADIENT in meter.taken
 
@@ -52,22 +54,21 @@ class Activations(ForwardMeasurer):
         return plan.modules
 
     def entered(self, call: Call, given: Tensor) -> None:
-        site = call.site
-        if not self._standard or not site.measured:
-            return
-        known = call.recent.about(given)
-        if site.is_block:
-            call.given = self._once(call, m.INPUT, given, known, "moments")
-        else:
-            self._once(call, m.INPUT, given, known, "moments" if "moments" in known else "absmax")
+        if self._standard and call.site.measured:
+            known = call.recent.about(given)
+            how = "moments" if call.site.is_block or "moments" in known else "absmax"
+            call.given = self._once(call, m.INPUT, given, known, how)
 
-    def returned(self, call: Call, output: Tensor) -> None:
-        site = call.site
-        x = dense(output) if site.measured else None
-        if x is None:
-            return
+    def returned(self, call: Call, output: Tensor) -> Result | None:
+        site, result = call.site, None
+        if not site.measured:
+            return None
+        if self._moments_only and site.is_ordinary and output.dtype is not torch.float16:  # as most are
+            return self._once(call, m.OUTPUT, output, call.recent.about(output), "moments")
+        if (x := dense(output)) is None:
+            return None
         if self._standard:
-            self._output(call, x, call.recent.about(output))
+            result = self._output(call, x, call.recent.about(output))
         if self._counts_units and (site.kind or site.layout):
             self._count_units(call, x)
         if self._histograms:
@@ -75,19 +76,31 @@ class Activations(ForwardMeasurer):
             self._meter.measure(call.into, of, site.name, histogram, x, shape=[bin_count(whole=False)])
         for extra in self._extras:
             extra(call.into, site.name, x)
+        return result
+
+    def layer(self, call: Call, given: Tensor | None, output: Tensor) -> None:
+        """Where the output is known at once and is finite, so was the input."""
+        if given is None or not (self._standard and call.site.measured and output.is_cpu and kernels.native):
+            return super().layer(call, given, output)
+        call.into.write(self._meter.place(m.INPUT, call.site.name), (0.0,))  # it keeps its place in the order
+        result = self.returned(call, output)
+        if type(result) is not tuple or not math.isfinite(result[0]):
+            self.entered(call, given)
 
     def _once(self, call: Call, of: m.Measurement, x: Tensor, known: dict[str, Result], how: str) -> Result | None:
         """Measure `x` at this site, or reuse what another site measured on the same tensor."""
-        into, name, result = call.into, call.site.name, known.get(how)
+        into, result = call.into, known.get(how)
+        if result is None and how != "log_z" and (result := kernels.moments(x)):
+            known["moments"] = result
         if result is not None:
-            into.write(self._meter.place(of, name), result)
+            into.write(self._meter.place(of, call.site.name), result)
         elif (values := dense(x)) is not None:
             args = (values, into.batcher) if how == "moments" else (values,)
-            if (result := self._meter.measure(into, of, name, _WAYS[how], *args)) is not None:
+            if (result := self._meter.measure(into, of, call.site.name, _WAYS[how], *args)) is not None:
                 known[how] = result
         return result
 
-    def _output(self, call: Call, x: Tensor, known: dict[str, Result]) -> None:
+    def _output(self, call: Call, x: Tensor, known: dict[str, Result]) -> Result | None:
         site, into, place = call.site, call.into, self._meter.place
         if site.split is not None:
             self._plan.fit(site, x.shape[-1])
@@ -96,13 +109,14 @@ class Activations(ForwardMeasurer):
             known.update({} if result is None else {"moments": result})
         else:
             result = self._once(call, m.OUTPUT, x, known, "moments")
-            if result is not None and call.given is not None:
+            if result is not None and site.is_block and call.given is not None:
                 into.write(place(m.GAIN, site.name), call.given)
                 into.write(place(m.GAIN, site.name), result, len(m.MOMENTS))
         if result is not None and x.dtype is torch.float16:
             into.write(place(m.FLOAT16, site.name), result)
         if site.logits and site.logits == x.shape[-1] and not x.is_complex():
             self._once(call, m.LOG_Z, x, known, "log_z")
+        return result
 
     def _split(self, call: Call, name: str, x: Tensor, layout: Layout, whole: bool = True) -> Result | None:
         """The norms of the parts of `x`, and with `whole`, all that any output gets."""
@@ -121,8 +135,11 @@ class Activations(ForwardMeasurer):
             self._units(call, x, site.kind, axis, True, call.after.name.rpartition(".")[2] if call.after else "")
         elif site.layout is not None and (x := _features_last(site, x)).shape[-1] == site.layout.width:
             self._plan.tell(site)
-            if (gate := units.gate_of(x, site.layout)) is not None:
-                self._units(call, gate, units.GATE, -1, False, "")
+            start, end = site.layout.span("gate")
+            if width := (end - start) * site.layout.split.groups:
+                shape = (width, UnitGroup(0.0, 0.0, self._options.dead_threshold, False, ""))
+                args = (call.into.batcher, x, site.layout)
+                self._meter.measure(call.into, m.UNITS, site.name, units.gate_units, *args, shape=shape)
 
     def _units(self, call: Call, x: Tensor, kind: units.Kind, axis: int, shared: bool, source: str) -> None:
         of, into = m.BOUNDED_UNITS if kind.reach else m.UNITS, call.into

@@ -59,7 +59,14 @@ class ForwardMeasurer:
 
     def entered(self, call: Call, x: Tensor) -> None: ...
 
-    def returned(self, call: Call, x: Tensor) -> None: ...
+    def returned(self, call: Call, x: Tensor) -> object:
+        return None
+
+    def layer(self, call: Call, given: Tensor | None, output: Tensor) -> None:
+        """A plain layer has run."""
+        if given is not None:
+            self.entered(call, given)
+        self.returned(call, output)
 
     def inside(self, stack: list[Call], what: str, values: Sequence[Any], number: float) -> None:
         """Something happened inside the innermost running module."""

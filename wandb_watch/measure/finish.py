@@ -97,7 +97,7 @@ class Finisher:
     def _irregular(self, statistic: Statistic, site: str, places: list[Any]) -> dict[str, Any]:
         try:
             result = statistic.finish(places)
-            named = result if isinstance(result, Mapping) else {statistic.name: result}
+            named = result if type(result) is not float and isinstance(result, Mapping) else {statistic.name: result}
             return {_key(n, site): v if type(v) is Histogram else float(v) for n, v in named.items() if v is not None}
         except Exception as error:
             what = f"measure {statistic.name} at {site}; it is left out where it fails"

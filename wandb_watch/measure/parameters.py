@@ -28,6 +28,10 @@ def weights_of(sites: Iterable[ParameterSite]) -> dict[ParameterSite, Tensor]:
     return {site: x for site in sites if (p := site.get()) is not None and (x := local(p)) is not None}
 
 
+def _may_move(site: ParameterSite, x: Tensor) -> bool:
+    return x.requires_grad or ((p := site.get()) is not None and (p.requires_grad or p.grad is not None))
+
+
 class Parameters(ParameterMeasurer):
     def __init__(self, sites: Sites, options: Options, meter: Meter, messages: Messages) -> None:
         self.sites = sites
@@ -95,9 +99,11 @@ class Weights(Snapshot):
         self._old = {}
         if not any(of.on == "updates" for of in self._meter.taken):
             return
-        held = ((site, site.get()) for site in self._sites if names is None or site.name in names)
-        trainable = ((site, local(p)) for site, p in held if p is not None and (p.requires_grad or p.grad is not None))
-        weights = {site: x for site, x in trainable if x is not None and x.layout is torch.strided}
+        weights = {
+            site: x
+            for site, x in weights_of(self._sites).items()
+            if (names is None or site.name in names) and x.layout is torch.strided and _may_move(site, x)
+        }
         self._strides = dict(zip(weights, updates.strides_within(list(weights.values()), self._budget), strict=True))
         old: dict[ParameterSite, Tensor] = {}
         with self._messages.guard("copy the weights for update_ratio; lower update_budget if memory is short"):
@@ -106,7 +112,8 @@ class Weights(Snapshot):
             self._old = {site: old[site] for site in weights}
 
     def _thinned(self, tensors: dict[ParameterSite, Tensor]) -> dict[ParameterSite, Tensor]:
-        return {site: updates.thinned(x, self._strides[site]) for site, x in tensors.items()}
+        strides = self._strides
+        return {site: x if strides[site] == 1 else x.reshape(-1)[:: strides[site]] for site, x in tensors.items()}
 
     def compare(self, optimizer: Any) -> None:
         """Measure the change since `remember`, and let the copies go."""
@@ -124,7 +131,9 @@ class Weights(Snapshot):
             changes.update(zip(drops, moments.squares(list(drops.values())), strict=True))
             self._inspect(drops, changes, old[next(iter(drops))].element_size() <= 2, optimizer)
         for site in new if m.UPDATE in meter.taken else ():
-            self.buffer.write(meter.place(m.UPDATE, site.name), [before[site], changes[site], self._strides[site]])
+            result: Any = before[site], changes[site], self._strides[site]
+            on_host = type(result[0]) is type(result[1]) is float
+            self.buffer.write(meter.place(m.UPDATE, site.name), result if on_host else list(result))
 
     def _inspect(
         self, drops: dict[ParameterSite, Tensor], changes: dict[ParameterSite, Any], coarse: bool, optimizer: Any

@@ -39,6 +39,8 @@ class ModuleSite:
     expert_layout: Layout | None = None
     is_block: bool = False
     has_fast_path: bool = False
+    is_ordinary: bool = False  # its output has no parts, units, gain or logits
+    is_plain_layer: bool = False  # one hook after its call tells all
     is_attention: bool = False
     holds_attention: bool = False  # it has projections, so an attention kernel is expected
     logits: int = 0  # the width at which its output is taken for logits
@@ -91,6 +93,8 @@ class Plan:
         self.calls_functions = not all(site.builtin for site in self.modules)
         self._mark_blocks(hooked)
         self._mark_logits(hooked)
+        for site in self.modules:
+            site.is_ordinary = not (site.split or site.layout or site.kind or site.is_block or site.logits)
         unseen = [
             text
             for node, site in zip(hooked, self.modules, strict=True)
@@ -108,6 +112,7 @@ class Plan:
         measured = chosen and (named or node.parent is None or not repeats)
         site = ModuleSite(node.name, weakref.ref(module), position, chosen, measured, repeats, node.parent is None)
         site.builtin = isinstance(module, torch.jit.ScriptModule)
+        site.is_plain_layer = roles.is_plain_layer(module) and not (site.is_root or pytorch.children_of(module))
         site.has_fast_path = isinstance(module, roles.FAST_PATHS)
         patterns = (
             p

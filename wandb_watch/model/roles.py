@@ -96,6 +96,11 @@ def is_torch_layer(module: nn.Module) -> bool:
     return (getattr(_forward(type(module)), "__module__", None) or "").startswith("torch.nn.")
 
 
+def is_plain_layer(module: nn.Module) -> bool:
+    """Whether it calls no module, leaves its input as it was, and gives a finite output only for a finite input."""
+    return type(module) in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Embedding)
+
+
 def is_container(module: nn.Module) -> bool:
     """Whether the module only holds others, and is never called."""
     return isinstance(module, _CONTAINERS) and _forward(type(module)) is nn.Module.forward

@@ -72,7 +72,11 @@ class Sites:
         self.refresh()
 
     def tensors(self) -> list[Tensor | None]:
-        return [site.get() for site in self.parameters]
+        held = pytorch.parameters_of
+        try:
+            return [held(site.owner())[site.attribute] for site in self.parameters]
+        except (AttributeError, KeyError, RuntimeError):  # a call for each takes longer
+            return [site.get() for site in self.parameters]
 
     @property
     def models(self) -> list[nn.Module]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._compat import pytorch
 
 _DEPTH = 4
+_PLAIN = (Tensor, nn.Parameter)
 
 
 def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
@@ -46,7 +47,7 @@ def main_output(output: Any) -> Tensor | None:
 
 def main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """The first tensor argument, if it is floating. Later ones are often masks."""
-    for x in (*args, *kwargs.values()):
+    for x in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(x, Tensor):
             return x if x.is_floating_point() else None
     return None
@@ -58,7 +59,7 @@ def is_dtensor(x: Any) -> bool:
 
 def local(x: Tensor) -> Tensor | None:
     """The values that this process holds; None if there are none, or they are terms of a pending sum."""
-    if type(x) not in (Tensor, nn.Parameter):
+    if type(x) not in _PLAIN:
         if nn.parameter.is_lazy(x):
             return None
         if is_dtensor(x):
@@ -73,13 +74,13 @@ def local(x: Tensor) -> Tensor | None:
     if x.is_meta or x.is_nested or not (x.is_floating_point() or x.is_complex()):
         return None
     # Hooks run without gradients, so a plain tensor needs the costly detach only to shed a tangent.
-    return x if type(x) is Tensor and not pytorch.in_forward_ad() else x.detach()
+    return x if type(x) in _PLAIN and not pytorch.in_forward_ad() else x.detach()
 
 
 def dense(x: Tensor | None) -> Tensor | None:
     """`local(x)` for an activation, which must also be dense and not empty."""
     x = None if x is None else local(x)
-    return x if x is not None and x.layout == torch.strided and x.ndim and x.numel() else None
+    return x if x is not None and x.layout is torch.strided and x.ndim and x.numel() else None
 
 
 def unscaled(gradient: Tensor, scale: Tensor | None) -> Tensor:

@@ -65,11 +65,11 @@ class _Follower(Owner, ParameterMeasurer):
         taken: Any = True
         # Under a loss scale, an overflow is routine, and the scaler throws the step away.
         scaled = any(place.site == LOSS_SCALE for place in record.buffer.places)
-        for place, (vector, *_), _ in record.buffer.writes if record.counted else ():
+        for place, result, _ in record.buffer.writes if record.counted else ():
             if place.measurement is running.SPREAD and place.site in record.stepped:
-                by_device.setdefault(vector.device, {})[place.site] = vector  # type: ignore
+                by_device.setdefault(result[0].device, {})[place.site] = result[0]  # type: ignore
             elif scaled and place.measurement in (REPLICATED, SHARDED):
-                finite = torch.as_tensor(vector).isfinite().all()
+                finite = torch.as_tensor(result[0]).isfinite().all()
                 taken = finite if taken is True else taken & finite.to(taken.device)
         for device, spreads in by_device.items():
             if device not in self._running:

@@ -35,7 +35,7 @@ class PendingRow:
         return self._asked[1]
 
     def ours(self) -> Row | None:
-        """Our `watch/` values in the pending row, or None if the user has committed it since."""
+        """Our values in the pending row, or None if the user has committed it since."""
         if self._row is not None and self._step() != self._logged_at:
             self._row = None
         return self._row
@@ -55,7 +55,7 @@ class PendingRow:
         commit = commit or self.must_commit
         self._logged_at = None if commit else self._step()
         self.run.log(row, commit=commit)
-        self._row = None if commit else {key: value for key, value in row.items() if key[:6] == "watch/"}
+        self._row = None if commit else row
 
     def commit(self) -> None:
         if self._row is not None and self.run.step == self._logged_at:

@@ -116,7 +116,7 @@ class Publisher:
 
     def _log(self, row: Row, commit: bool) -> None:
         pending = self._pending.ours()
-        self._pending.log(row if pending is None else _together(pending, row), commit)
+        self._pending.log(row if pending is None else _together(_overview(pending), row), commit)
         self._summary_is_due = self._pending.ours() is not None
         if not self._summary_is_due:
             self._update_summary()
@@ -172,6 +172,10 @@ class Publisher:
             with self._messages.guard("attach the report to the run"):
                 attach_report(self.run, load(self.folder.parent))
         self.feeds = []
+
+
+def _overview(row: Row) -> Row:
+    return {key: value for key, value in row.items() if key.startswith("watch/")}
 
 
 def _together(first: Row, second: Row) -> Row:

@@ -221,7 +221,7 @@ static PyObject *moments(PyObject *module, PyObject *args) {
     sum_moments(most, &found);
     sum_moments((Block){data + size(most), 1, 1, count % STREAMS}, &found);
     relock(state);
-    return Py_BuildValue("ddd", found.sum, squares, from_bits(found.top));
+    return Py_BuildValue("dndd", from_bits(found.top), count, squares, found.sum);
 }
 
 static PyObject *chunked_moments(PyObject *module, PyObject *args) {
@@ -253,15 +253,16 @@ static PyObject *units(PyObject *module, PyObject *args) {
     Units found;
     if (!PyArg_ParseTuple(args, "O&nnnf", address, &block.data, &block.outer, &block.width, &block.inner, &found.floor))
         return NULL;
-    found.mass = calloc(block.width, sizeof(double) + sizeof(float));
-    if (!found.mass) return PyErr_NoMemory();
+    double *both = calloc(block.width, 2 * sizeof(double) + sizeof(float));
+    if (!both) return PyErr_NoMemory();
+    found.mass = both + block.width;
     found.high = (float *)(found.mass + block.width);
     PyThreadState *state = unlock(size(block));
     sum_units(block, found);
     relock(state);
-    PyObject *result =
-        Py_BuildValue("y#y#", found.high, block.width * sizeof(float), found.mass, block.width * sizeof(double));
-    free(found.mass);
+    for (Py_ssize_t unit = 0; unit < block.width; unit++) both[unit] = found.high[unit];
+    PyObject *result = PyBytes_FromStringAndSize((char *)both, 2 * block.width * sizeof(double));
+    free(both);
     return result;
 }
 
@@ -280,10 +281,10 @@ static PyObject *softmax(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"moments", moments, METH_VARARGS, "(address, count) -> sum, sum of squares, largest magnitude"},
-    {"chunked_moments", chunked_moments, METH_VARARGS, "(address, outer, width, inner) -> the same, squares by unit"},
+    {"moments", moments, METH_VARARGS, "(address, count) -> largest magnitude, count, sum of squares, sum"},
+    {"chunked_moments", chunked_moments, METH_VARARGS, "(address, outer, width, inner) -> sum, squares by unit, largest"},
     {"distance", distance, METH_VARARGS, "(address, address, count) -> L2 norm of the difference"},
-    {"units", units, METH_VARARGS, "(address, outer, width, inner, floor) -> float32 maxima, float64 masses"},
+    {"units", units, METH_VARARGS, "(address, outer, width, inner, floor) -> float64 maxima, then masses"},
     {"softmax", softmax, METH_VARARGS, "(address, rows, length) -> float64 maxima, entropies and log Z"},
     {NULL, NULL, 0, NULL},
 };

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The values of a measurement's fields, in order. A tuple holds Python numbers only. A list holds numbers, arrays
-# and tensors, and stays empty while its batch is waiting.
+# The values of a measurement's fields, in order. A tuple holds a Python number for each slot. A list holds a
+# number, array or tensor for each field, and stays empty while its batch is waiting.
 Result = tuple[float, ...] | list[Any]
 
 SMALL = 2**18  # elements; a larger tensor takes longer to read than its kernels take to launch

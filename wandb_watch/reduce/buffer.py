@@ -15,6 +15,7 @@ from .batches import Batcher, Result
 from .memory import wide_dtype
 from .slots import NEUTRAL, Place, Slots, Totals
 
+_COMBINE = (np.add, np.maximum, np.minimum)  # by `Merge`
 _SPARE_WRITES = 4096  # a buffer with this many more writes than four for each place is folded
 
 
@@ -50,6 +51,8 @@ class HostCopy:
 
 def _indices(spans: list[int]) -> np.ndarray:
     """The slots of stretches that are given one after another, each by its start and its length."""
+    if len(spans) == 2:
+        return np.arange(spans[0], spans[0] + spans[1])
     starts, sizes = np.array(spans, np.intp).reshape(-1, 2).T
     ends = sizes.cumsum()
     return np.arange(ends[-1]) + np.repeat(starts + sizes - ends, sizes)
@@ -73,7 +76,7 @@ class Buffer:
         return bool(self.places)
 
     def write(self, place: Place, result: Result, field: int = 0) -> None:
-        """Merge `result` into the place's fields, from number `field` on."""
+        """Merge `result` into the place's fields, from number `field` on. What it has beyond them is dropped."""
         self.places[place] = None
         self.writes.append((place, result, field))
 
@@ -117,9 +120,8 @@ class Buffer:
     def send(self) -> None:
         """Pack the writes into one array, and one vector for each device, which starts for the host."""
         self.batcher.run()
-        for place, result, _ in self.writes[:]:
-            if not result:  # its batch failed
-                self.fail(place.measurement, place.site)
+        for place in [place for place, result, _ in self.writes if not result]:  # its batch failed
+            self.fail(place.measurement, place.site)
         writes: list[tuple[Place, Any, int]] = self.writes
         self.writes = []
         numbers: list[Any] = []
@@ -128,8 +130,9 @@ class Buffer:
         for place, result, field in writes:
             bounds = place.bounds
             if type(result) is tuple:
-                numbers += result
-                spans += bounds[field], len(result)
+                size = min(len(result), bounds[-1] - bounds[field])
+                numbers += result[:size]
+                spans += bounds[field], size
                 continue
             for piece, start in zip(result, bounds[field:-1], strict=False):
                 if type(piece) is float or type(piece) is int:
@@ -164,14 +167,16 @@ class Buffer:
     def _fold(self, sent: Sequence[tuple[np.ndarray, Any]]) -> np.ndarray:
         merges = self.slots.merges(max([place.bounds[-1] for place in self.places], default=1))
         totals = NEUTRAL[merges]
-        if sent:
-            slots = np.concatenate([slots for slots, _ in sent])
-            values = np.concatenate([copy if isinstance(copy, np.ndarray) else copy.array() for _, copy in sent])
-            own = merges[slots]
-            with np.errstate(all="ignore"):
-                for merge, combine in enumerate((np.add, np.maximum, np.minimum)):
-                    chosen = own == merge
-                    combine.at(totals, slots[chosen], values[chosen])
+        arrived = [(slots, copy if isinstance(copy, np.ndarray) else copy.array()) for slots, copy in sent]
+        if len(arrived) > 8:
+            arrived = [tuple(map(np.concatenate, zip(*arrived, strict=True)))]  # type: ignore[list-item]
+        with np.errstate(all="ignore"):
+            for slots, values in arrived:
+                own = merges[slots]
+                kinds = [merge for merge in range(len(_COMBINE)) if merge in own.tobytes()]
+                for merge in kinds:
+                    chosen = own == merge if len(kinds) > 1 else slice(None)
+                    _COMBINE[merge].at(totals, slots[chosen], values[chosen])
         return totals
 
 

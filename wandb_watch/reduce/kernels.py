@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,17 +23,23 @@ except ImportError:
     native = None
 
 _SIZES = {torch.float32: 4, torch.bfloat16: 2, torch.float16: 2}  # of the types that float32 holds exactly
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def can_read(x: Tensor) -> bool:
-    """Whether the kernels are there, and `x` is plain memory that holds its values."""
-    if native is None or not x.is_cpu or type(x) is not Tensor or not (size := _SIZES.get(x.dtype)) or x.is_neg():
-        return False
+def _address(x: Tensor, size: int | None) -> int:
+    """Where the values of `x` begin, or 0 unless the kernels are there and it is plain memory that holds them."""
+    if native is None or not size or type(x) not in _PLAIN or not x.is_cpu or x.is_neg():
+        return 0
     try:
         address = x.data_ptr()
     except RuntimeError:  # sparse, or a wrapper with no memory of its own
-        return False
-    return address % size == 0 and address > size * x.storage_offset()  # a freed storage begins at 0
+        return 0
+    is_there = address > size * x.storage_offset()  # a freed storage begins at 0
+    return address if is_there and address % size == 0 and not x.is_nested else 0
+
+
+def can_read(x: Tensor) -> bool:
+    return _address(x, _SIZES.get(x.dtype)) > 0
 
 
 def _is_ready(x: Tensor) -> bool:
@@ -41,17 +47,36 @@ def _is_ready(x: Tensor) -> bool:
 
 
 def _ready_blocks(x: Tensor) -> Iterable[Tensor]:
-    """`x` itself if the kernels can take it, or else converted a block at a time."""
-    return (x,) if _is_ready(x) else (block.float().contiguous() for block in blocks(x))
+    """`x`, converted a block at a time."""
+    return (block.float().contiguous() for block in blocks(x))
 
 
-def moments(x: Tensor) -> tuple[float, float, float]:
-    """Sum, sum of squares and largest magnitude."""
-    if _is_ready(x) or _is_ready(x := in_memory_order(x)):
-        return native.moments(x.data_ptr(), x.numel())
-    found = np.array([native.moments(block.data_ptr(), block.numel()) for block in _ready_blocks(flat(x))])
-    with np.errstate(invalid="ignore"):
-        return float(found[:, 0].sum()), float(found[:, 1].sum()), float(found[:, 2].max())
+def moments(x: Tensor) -> tuple[float, ...] | None:
+    """Largest magnitude, count, sum of squares and sum; or None, unless `can_read`."""
+    size = _SIZES.get(x.dtype)
+    if not (address := _address(x, size)):
+        return None
+    if size == 4 and (x.is_contiguous() or in_memory_order(x).is_contiguous()):
+        return native.moments(address, x.numel())
+    found = [native.moments(block.data_ptr(), block.numel()) for block in _ready_blocks(flat(x))]
+    if len(found) == 1:
+        return found[0]
+    tops, *others = zip(*found, strict=True)
+    return float(np.max(tops)), *map(sum, others)
+
+
+def squares(tensors: Sequence[Tensor]) -> list[float]:
+    """The sum of the squares of each, if all are contiguous float32; else nothing. It runs on every step."""
+    found, single = [], torch.float32
+    for x in tensors if native is not None else ():
+        if not (
+            type(x) is Tensor and x.dtype is single and x.is_cpu and x.layout is torch.strided and x.is_contiguous()
+        ):
+            return []
+        if (address := x.data_ptr()) <= 4 * x.storage_offset() or address % 4:
+            return []
+        found.append(native.moments(address, x.numel())[2])
+    return found
 
 
 def number(x: Tensor) -> float | Tensor:
@@ -60,22 +85,30 @@ def number(x: Tensor) -> float | Tensor:
     return x.item() if can_read(x) else x.reshape(()).clone()
 
 
-def chunked_moments(x: Tensor) -> tuple[list[float], list[np.ndarray], list[float]]:
-    """Of (row, chunk, feature) values, block by block: the sum, each chunk's squares, and the largest magnitude."""
-    found = [native.chunked_moments(block.data_ptr(), *block.shape) for block in _ready_blocks(x)]
-    sums, squares, tops = zip(*found, strict=True)
-    return list(sums), [np.frombuffer(each) for each in squares], list(tops)
+def _by_block(kernel: Any, x: Tensor, width: int, inner: int, *more: float) -> list[Any]:
+    """`kernel` on `x` as (row, `width`, `inner`) values."""
+    if _is_ready(x):
+        return [kernel(x.data_ptr(), x.numel() // (width * inner), width, inner, *more)]
+    return [kernel(block.data_ptr(), *block.shape, *more) for block in _ready_blocks(x.reshape(-1, width, inner))]
 
 
-def units(x: Tensor, positive: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Of (row, unit, position) values, block by block: each unit's maximum, and its summed magnitude.
+def chunked_moments(x: Tensor, chunk: int) -> tuple[float, ...]:
+    """`moments`, followed by the sum of squares of each chunk of the last axis."""
+    (total, packed, top), *others = _by_block(native.chunked_moments, x, x.shape[-1] // chunk, chunk)
+    sums = np.frombuffer(packed)
+    for more in others:
+        total, sums, top = total + more[0], sums + np.frombuffer(more[1]), float(np.maximum(top, more[2]))
+    listed = sums.tolist()
+    return top, x.numel(), sum(listed), total, *listed
 
-    With `positive`, negative values add nothing to that sum.
-    """
-    floor = 0.0 if positive else -math.inf
-    found = [native.units(block.data_ptr(), *block.shape, floor) for block in _ready_blocks(x)]
-    highs = [np.frombuffer(high, np.float32).astype(np.float64) for high, _ in found]
-    return highs, [np.frombuffer(mass) for _, mass in found]
+
+def units(x: Tensor, width: int, inner: int, positive: bool) -> np.ndarray:
+    """Each unit's maximum, and in a second row its summed magnitude. With `positive`, negative values add nothing."""
+    packed = _by_block(native.units, x, width, inner, 0.0 if positive else -math.inf)
+    found, *others = (np.frombuffer(each).reshape(2, -1) for each in packed)
+    for more in others:
+        found = np.stack([np.maximum(found[0], more[0]), found[1] + more[1]])
+    return found
 
 
 def softmax(logits: Tensor) -> np.ndarray:
@@ -87,8 +120,7 @@ def softmax(logits: Tensor) -> np.ndarray:
 
 def distance(a: Tensor, b: Tensor) -> float | None:
     """The norm of `a - b`, if the two are float32 and laid out alike."""
-    if not (can_read(a) and can_read(b) and a.dtype is b.dtype and a.shape == b.shape):
+    if not (a.dtype is b.dtype is torch.float32 and (first := _address(a, 4)) and (second := _address(b, 4))):
         return None
-    if (_is_ready(a) and _is_ready(b)) or (a.stride() == b.stride() and _is_ready(in_memory_order(a))):
-        return native.distance(a.data_ptr(), b.data_ptr(), a.numel())
-    return None
+    alike = (a.is_contiguous() and b.is_contiguous()) or (a.stride() == b.stride() and _is_ready(in_memory_order(a)))
+    return native.distance(first, second, a.numel()) if alike and a.shape == b.shape else None

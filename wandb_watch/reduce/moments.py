@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -25,15 +24,10 @@ _FEW = 2**12  # elements; below this, one multi-tensor call beats blocks on the 
 
 def moments(x: Tensor, batcher: Batcher, chunk: int = 0) -> Result:
     """Largest magnitude, count, sum of squares and sum; with `chunk`, the squares of each chunk of features too."""
+    if found := kernels.can_read(x) and kernels.chunked_moments(x, chunk) if chunk else kernels.moments(x):
+        return found
     x = real(x)
-    if not kernels.can_read(x):
-        return batcher.reduce(_of_stack, [x.reshape(-1, x.shape[-1] // chunk, chunk) if chunk else flat(x)])
-    if not chunk:
-        total, squares, absmax = kernels.moments(x)
-        return absmax, x.numel(), squares, total
-    sums, chunks, tops = kernels.chunked_moments(x.reshape(-1, x.shape[-1] // chunk, chunk))
-    by_chunk = sum(chunks[1:], chunks[0])
-    return [float(np.max(tops)) if tops[1:] else tops[0], x.numel(), sum(by_chunk.tolist()), sum(sums), by_chunk]
+    return batcher.reduce(_of_stack, [x.reshape(-1, x.shape[-1] // chunk, chunk) if chunk else flat(x)])
 
 
 def _of_stack(x: Tensor) -> list[Any]:
@@ -56,15 +50,17 @@ def _of_stack(x: Tensor) -> list[Any]:
 
 def absmax(x: Tensor) -> Result:
     """Only the first field of `moments`."""
+    if found := kernels.moments(x):
+        return found[:1]
     x = real(x)
-    if kernels.can_read(x):
-        return kernels.moments(x)[2:]
     return [x.abs().amax() if x.is_cpu else vector_norm(x, math.inf)]  # the CPU's infinity norm is slow
 
 
 def squares(tensors: Sequence[Tensor]) -> list[Any]:
     """The sum of the squares of each tensor, in a few launches on an accelerator."""
-    found: list[Any] = [kernels.moments(x)[1] if kernels.can_read(x) else None for x in tensors]
+    found: list[Any] = [each and each[2] for each in map(kernels.moments, tensors)]
+    if all(type(each) is float for each in found):
+        return found
     rest = {i: real(x) for i, x in enumerate(tensors) if found[i] is None}
     for i in [i for i, x in rest.items() if x.is_cpu and x.numel() > _FEW]:
         found[i] = torch.stack([(wide := block.double()).dot(wide) for block in blocks(flat(rest.pop(i)))]).sum()
@@ -77,14 +73,11 @@ def squares(tensors: Sequence[Tensor]) -> list[Any]:
 
 def sizes(tensors: Sequence[Tensor]) -> list[Result]:
     """The first three fields of `moments` for each tensor, in a few launches on an accelerator."""
-    found: list[Any] = []
-    rest: dict[int, Tensor] = {}
-    for i, x in enumerate(tensors):
-        _, square, top = kernels.moments(x) if (readable := kernels.can_read(x)) else (0.0, 0.0, 0.0)
-        found.append((top, x.numel(), square))
-        if not readable and (x := real(x)).numel():
-            rest[i] = x
-    for indices, batch in by_kind(rest):
+    found: list[Any] = [each and each[:3] for each in map(kernels.moments, tensors)]
+    rest = {i: real(x) for i, x in enumerate(tensors) if found[i] is None}
+    for i in rest:
+        found[i] = (0.0, tensors[i].numel(), 0.0)
+    for indices, batch in by_kind({i: x for i, x in rest.items() if x.numel()}):
         tops = [absmax(x)[0] for x in batch] if batch[0].is_cpu else pytorch.foreach_norm(batch, math.inf)
         for i, largest, total in zip(indices, tops, squares(batch), strict=True):
             found[i] = [largest, found[i][1], total]

@@ -70,11 +70,11 @@ class Layout:
             for i in range(count)
         )
 
-    def span(self, part: str) -> tuple[int, int] | None:
-        """Where `part` begins and ends among the features of one group."""
+    def span(self, part: str) -> tuple[int, int]:
+        """Where `part` begins and ends among the features of one group. It is empty if there is none."""
         start = 0
         for name, count in self.split.parts:
             if name == part:
                 return start * self.chunk, (start + count) * self.chunk
             start += count
-        return None
+        return 0, 0

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,12 +42,18 @@ def units(batcher: Batcher, x: Tensor, kind: Kind, axis: int = -1) -> Result:
     """The fields of `UNITS`, or of `BOUNDED_UNITS` if `kind` has a reach."""
     if axis != -1 and x.stride(axis) == 1:  # channels-last, which would otherwise be copied
         x, axis = x.movedim(axis, -1), -1
-    shape = x.shape[axis:]
-    x = real(x).reshape(-1, shape[0], math.prod(shape[1:]))
+    width, *rest = x.shape[axis:]
     if kind.reach or not kernels.can_read(x):
-        return batcher.reduce(_of_stack, [x], kind)
-    high, mass = kernels.units(x, positive=kind is GATE)
-    return [reduce(np.maximum, high), reduce(np.add, mass)]
+        return batcher.reduce(_of_stack, [real(x).reshape(-1, width, math.prod(rest))], kind)
+    return list(kernels.units(x, width, math.prod(rest), positive=kind is GATE))
+
+
+def gate_units(batcher: Batcher, x: Tensor, layout: Layout) -> Result:
+    """`units` of the gate in the output of a fused gated projection."""
+    gate, groups = slice(*layout.span("gate")), layout.split.groups
+    if kernels.can_read(x):  # reading the other half too is quicker than cutting it off
+        return list(kernels.units(x, x.shape[-1], 1, positive=True).reshape(2, groups, -1)[..., gate].reshape(2, -1))
+    return units(batcher, x.reshape(-1, groups, x.shape[-1] // groups)[..., gate].flatten(1), GATE)
 
 
 def _of_stack(x: Tensor, kind: Kind) -> list[Any]:
@@ -71,13 +76,3 @@ def _of_stack(x: Tensor, kind: Kind) -> list[Any]:
     if not kind.reach:
         return found
     return [x.shape[1] * x.shape[3], *found, reduce(torch.minimum, low), reduce(torch.minimum, nearest)]
-
-
-def gate_of(x: Tensor, layout: Layout) -> Tensor | None:
-    """The gate in the output of a fused gated projection, with its units along the last axis."""
-    span, groups = layout.span("gate"), layout.split.groups
-    if span is None:
-        return None
-    if groups == 1:
-        return x[..., span[0] : span[1]]
-    return x.reshape(-1, groups, x.shape[-1] // groups)[..., span[0] : span[1]].flatten(1)

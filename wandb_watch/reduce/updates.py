@@ -36,12 +36,10 @@ def strides_within(tensors: Sequence[Tensor], budget: int) -> list[int]:
     return strides
 
 
-def thinned(x: Tensor, stride: int) -> Tensor:
-    return x if stride == 1 else x.reshape(-1)[::stride]
-
-
 def copies(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
     """A copy of each of these tensors, which have one device and dtype. It takes one launch on an accelerator."""
+    if tensors[0].is_cpu and dtype is None:
+        return [x.clone() for x in tensors]
     made = [torch.empty_like(x, dtype=dtype) for x in tensors]
     pytorch.foreach_copy_(made, list(tensors))
     return made

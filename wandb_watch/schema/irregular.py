@@ -55,9 +55,11 @@ def percent_of_units(state: Callable[[Fields], np.ndarray], places: Sequence[Fie
                 merged = {name: _MERGED[name](x, vars(t)[name]) for name, x in vars(held).items() if name in _MERGED}
                 by_width[t.width] = Fields(**merged, width=t.width, detail=t.detail)
         places = list(by_width.values())
-    if any(math.isnan(t.high.max()) for t in places):
-        return math.nan
-    return 100 * sum(np.count_nonzero(state(t)) for t in places) / sum(t.width for t in places)
+    found = units = 0.0
+    for t in places:
+        found += math.nan if np.count_nonzero(t.high != t.high) else int(np.count_nonzero(state(t)))
+        units += t.width
+    return 100 * found / units
 
 
 def dead_units(places: Sequence[Fields]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -22,6 +23,11 @@ def steps_taken(optimizer: Any) -> int:
     return int(torch.cat(tensors).max()) if tensors else int(max(counts, default=0))
 
 
+class _Thread(threading.local):
+    depth = 0  # of our step that is under way, or 0
+    nested = 0
+
+
 class Clock:
     """Matches optimizers by their parameters, and counts only the outermost of nested `step` calls."""
 
@@ -31,8 +37,7 @@ class Clock:
         # For each optimizer: the ids of its parameters, the sites that they were looked up in, and the result.
         self._known: weakref.WeakKeyDictionary[Any, tuple[list[int], Any, frozenset[str]]] = weakref.WeakKeyDictionary()
         self._ours: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
-        self._depth = 0  # of the step under way, or 0
-        self._nested = 0
+        self._thread = _Thread()
         self._missed: dict[str, int] = {}
         self.has_optimizer = False
         self.names = frozenset[str]()  # the watched parameters of the optimizer that is stepping
@@ -61,21 +66,21 @@ class Clock:
 
     def begin(self, optimizer: Any) -> bool:
         """Whether this call of `step` is one of ours, and not inside another."""
-        if self._depth and steps_under_way() > self._depth:
-            self._nested += 1
+        if self._thread.depth and steps_under_way() > self._thread.depth:
+            self._thread.nested += 1
             return False
-        self._depth = self._nested = 0  # a step that raised has had no post-hook
+        self._thread.depth = self._thread.nested = 0  # a step that raised has had no post-hook
         if (names := self.adopt(optimizer)) is None:
             return False
-        self.names, self._depth = names, max(steps_under_way(), 1)
+        self.names, self._thread.depth = names, max(steps_under_way(), 1)
         return True
 
     def end(self) -> bool:
         """Whether the call of `step` that returns is the one that `begin` accepted."""
-        if self._nested:
-            self._nested -= 1
+        if self._thread.nested:
+            self._thread.nested -= 1
             return False
-        accepted, self._depth = self._depth > 0, 0
+        accepted, self._thread.depth = self._thread.depth > 0, 0
         return accepted
 
     def note_missed(self, absent: Collection[str]) -> None:

@@ -23,6 +23,9 @@ from ..model.plan import ModuleSite
 from ..model.tensors import dense, main_input, main_output
 from .passes import Pass, Passes
 
+_HAS_CUDA = torch.backends.cuda.is_built()
+_MANY = 4096  # writes, from which a pass's buffer may be worth folding
+
 
 class PassListener(Protocol):
     def pass_starts(self, in_graph: bool) -> bool: ...
@@ -114,29 +117,53 @@ class Forward:
             for site in wanted:
                 if site not in self._attached and (module := site.ref()) is not None:
                     if site not in self._hooks:
-                        multihead = site.chosen and roles.is_multihead(module)
-                        self._hooks[site] = ModuleHooks(*self._channel(site), multihead, site.expert_layout is not None)
+                        kinds = site.chosen and roles.is_multihead(module), site.expert_layout is not None
+                        self._hooks[site] = ModuleHooks(*self._channel(site), *kinds, site.is_plain_layer)
                     self._attached[site] = self._hooks[site]
                     attach.attach(module, self._hooks[site])
 
     def _on_event(
         self, site: ModuleSite | None, in_graph: bool, what: str, values: Sequence[Any], number: float, grad: bool
     ) -> None:
-        if pytorch.in_functorch() or not _is_real():
+        thread = self._thread
+        if pytorch.in_functorch() or ((not thread.stack or _HAS_CUDA) and not _is_real()):
             return
         if pytorch.graph_task_id() != -1:  # checkpointing runs the module again
-            if what == "return" and site is not None and self._on and self._measurer.sees_gradients:
-                self._follow_gradient(site, main_output(values[0]))
+            if (
+                what in ("return", "layer")
+                and not in_graph
+                and site is not None
+                and self._on
+                and self._measurer.sees_gradients
+            ):
+                self._follow_gradient(site, main_output(values[-1]))
             return
-        thread = self._thread
         if in_graph and thread.current is not None:
             thread.current.recent.ref = None  # compiled code reuses its buffers without saying so
-        if what == "call" or what == "enter":
+        if what == "layer":
+            self._layer(thread, site, values, grad, in_graph)  # type: ignore[arg-type]
+        elif what == "call" or what == "enter":
             self._enter(thread, site, values[0] if in_graph else main_input(*values), grad, in_graph)  # type: ignore
         elif what == "return" or what == "leave":
             self._leave(thread, site, values[0], in_graph)  # type: ignore[arg-type]
         elif thread.stack and thread.current is not None:
             self._measurer.inside(thread.stack, what, values, number)
+
+    def _layer(self, thread: _Thread, site: ModuleSite, values: Sequence[Any], grad: bool, in_graph: bool) -> None:
+        """A plain layer has run. Inside a pass, nothing need be put on the stack for it."""
+        stack, current = thread.stack, thread.current
+        given, output = values if in_graph else (main_input(values[0], {}), main_output(values[1]))
+        if not stack:
+            self._enter(thread, site, given, grad, in_graph)
+            self._leave(thread, site, values[1], in_graph)
+        elif current is not None and output is not None:
+            into = current.main if grad or _trains(grad) or not current.training else current.frozen
+            self._measurer.layer(Call(site, into, current.recent, stack[-1].child), given, output)
+            stack[-1].child = site
+            if self._measurer.sees_gradients:
+                self._follow_gradient(site, output, in_graph)
+            if len(into.writes) > _MANY:
+                into.shrink()
 
     def _enter(self, thread: _Thread, site: ModuleSite, x: Tensor | None, grad: bool, in_graph: bool) -> None:
         stack = thread.stack
@@ -210,7 +237,7 @@ class Forward:
         if stack:
             if site.kind is None and not site.repeats:  # those that pass their units on are no source of units
                 stack[-1].child = site
-            if current is not None and len(call.into.writes) > 4096:
+            if current is not None and len(call.into.writes) > _MANY:
                 call.into.shrink()
         elif output is not None or sys.exc_info()[0] is None:  # else the forward pass raised
             if current is not None and self._on:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from ..model.tensors import local
 from ..reduce import kernels, moments
 from ..reduce.buffer import Buffer, on_host
 from ..reduce.slots import Slots
-from ..schema.measurements import REPLICATED, SHARDED
+from ..schema.measurements import REPLICATED, SHARDED, SKIPPED
 from .record import StepRecord
 
 _UNKNOWN = -1
@@ -35,24 +34,28 @@ class Reading:
 
     def write(self, into: Buffer, parameters: list[ParameterSite], keep: Callable[[str], bool] | None) -> None:
         """Add the details and the unscaled squared norms of all parameters, or of those that `keep` accepts."""
-        into.merge(self.details, keep)
-        groups: dict[tuple[bool, Any], dict[int, Any]] = {}
-        for position, site in enumerate(parameters):
-            piece = self.squares.get(site.name)
-            if piece is not None and (keep is None or keep(site.name)):
-                device = None if type(piece) is float else piece.device
-                groups.setdefault((site.shards > 0, device), {})[position] = piece
-        for (sharded, device), group in groups.items():
-            if device is None:
-                vector: Any = np.zeros(len(parameters))
-                vector[list(group)] = list(group.values())
-            else:
-                zero: Any = next(iter(group.values())).new_zeros(()) if len(group) < len(parameters) else None
-                vector = torch.stack([group.get(position, zero) for position in range(len(parameters))])
+        if self.details:
+            into.merge(self.details, keep)
+        pieces = [self.squares.get(site.name) if keep is None or keep(site.name) else None for site in parameters]
+        kinds: list[Any] = [
+            p is not None and (s.shards > 0, None if type(p) is float else p.device)
+            for s, p in zip(parameters, pieces, strict=True)
+        ]
+        for sharded, device in filter(None, distinct := dict.fromkeys(kinds)):
+            vector: Any = pieces
+            if len(distinct) > 1:
+                first: Any = pieces[kinds.index((sharded, device))]
+                zero = 0.0 if device is None else first.new_zeros(())
+                vector = [p if kind == (sharded, device) else zero for p, kind in zip(pieces, kinds, strict=True)]
+            if device is not None:
+                vector = torch.stack(vector)
             if self.scale is not None:
-                vector = torch.as_tensor(vector, device=device or "cpu")
+                vector = torch.tensor(vector, dtype=torch.float64, device="cpu") if device is None else vector
                 vector = vector / self.scale.to(vector).square()
-            into.write(into.slots.place(SHARDED if sharded else REPLICATED, "", len(parameters)), [vector])
+            into.write(
+                into.slots.place(SHARDED if sharded else REPLICATED, "", len(parameters)),
+                tuple(vector) if type(vector) is list else [vector],
+            )
 
 
 def write_readings(used: list[tuple[Reading, Collection[str]]], record: StepRecord, absent: set[str]) -> None:
@@ -79,6 +82,9 @@ class Gradients:
         self._slots = slots
         self._messages = messages
         self._stamps: list[int] = []
+        for of in (REPLICATED, SHARDED):  # in front of all statistics, so that the totals of other steps are short
+            slots.place(of, "", len(sites.parameters))
+        slots.place(SKIPPED)
 
     def stamps(self) -> list[int]:
         """For each parameter, a number that changes when its gradient does, and is 0 while it has none."""
@@ -95,6 +101,11 @@ class Gradients:
 
     def read(self, detailed: bool, scale: Tensor | None, names: Collection[str] | None = None) -> Reading | None:
         """The gradients of `names`, or of all parameters, as they are now."""
+        if not detailed and names is None and not self._sites.foreign:  # most steps on a CPU take this short way
+            held = zip(self._sites.parameters, self._sites.tensors(), strict=True)
+            gradients = {site.name: g for site, p in held if p is not None and (g := p.grad) is not None}
+            if quick := kernels.squares(list(gradients.values())):
+                return Reading(dict(zip(gradients, quick, strict=True)), scale, Buffer(self._slots))
         found = self.local(names)
         if not found:
             return None

@@ -88,6 +88,7 @@ class Machine:
         self._reading: Reading | None = None  # for the optimizer that is stepping
         self._used: list[tuple[Reading, Collection[str]]] = []  # by the optimizers of this step
         self._unsure: StepRecord | None = None
+        self._ended = False  # an optimizer's part of the open record has
 
     def handle(self, event: Event, *args: Any) -> None:
         if found := TABLE.get((self.phase, event)):
@@ -97,7 +98,7 @@ class Machine:
     @property
     def waiting(self) -> bool:
         """Whether one optimizer has stepped, and another is still expected."""
-        return self.record is not None and bool(self._used or self.record.stepped or self.record.buffer)
+        return self.record is not None and self._ended
 
     def _read(self, stamps: list[int], scale: Tensor | None) -> None:
         self._passes.backward_ended()
@@ -157,6 +158,7 @@ class Machine:
             for each in filter(None, (reading, self._gradients.reading)):
                 each.stepped.update(names)
             record.stepped.update(names)
+            self._ended = True
             self._seen.merge(self._passes.take())
         try:
             if self._snapshot is not None and record.sampled:
@@ -170,8 +172,9 @@ class Machine:
         buffer, place = record.buffer, self._slots.place
         found_inf = getattr(call.optimizer, "found_inf", None)  # a fused optimizer skips inside its kernel
         fused = isinstance(found_inf, Tensor)
-        buffer.write(place(SKIPPED), [found_inf.reshape(()).clone()] if fused else (float(skipped),))  # type: ignore
-        record.may_be_skipped |= skipped or fused
+        record.may_be_skipped = (skipped or fused) and (record.may_be_skipped or not self.waiting)
+        if record.may_be_skipped:
+            buffer.write(place(SKIPPED), [found_inf.reshape(()).clone()] if fused else (1.0,))  # type: ignore
         if not record.sampled:
             return
         for group in getattr(call.optimizer, "param_groups", ()):
@@ -202,12 +205,12 @@ class Machine:
     def _close(self) -> None:
         self.flush()
         if not self.steps and self.armed:  # the clock never moved, so all that was seen makes one sample
-            self.record = record = StepRecord(Buffer(self._slots), True, counted=False)
+            self.record = StepRecord(Buffer(self._slots), True, counted=False)
             self._seen.merge(self._passes.take())
             self._used = [(self._gradients.reading, ())] if self._gradients.reading else []
             if self._used or self._seen.best():
                 self._snapshot = self._snapshot or self._measurer.snapshot(Buffer(self._slots))
-                self._note_settings(record, OptimizerStep(None), skipped=False)
+                self._ended = True
                 self.finish()
         self.record = self._snapshot = self._gradients.reading = None
 
@@ -226,7 +229,7 @@ class Machine:
         if not self.waiting:
             self.record = None
             return
-        record, self.record = self.record, None
+        record, self.record, self._ended = self.record, None, False
         assert record is not None
         seen, snapshot, used = self._seen, self._snapshot, self._used
         self._seen, self._snapshot, self._used = Seen(self._slots), None, []

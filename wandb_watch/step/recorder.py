@@ -12,6 +12,7 @@ from ..hooks.boundary import Boundary
 from ..hooks.loop import Backward, OptimizerStep
 from ..measure.base import ForwardMeasurer, ParameterMeasurer
 from ..messages import Messages
+from ..model import graph
 from ..model.sites import Sites
 from ..reduce.slots import Slots
 from .by_hand import ByHand
@@ -56,7 +57,9 @@ class Recorder:
         self._stale = False  # the models may have changed since they were last looked at
         self._armed_between = False  # perhaps after the step's forward pass
         self._paused = self._backwards = 0
-        self._threads: tuple[int | None, int | None] = (None, None)  # of the last backward pass, and of the loop
+        self._call_back = False
+        # That of the training loop. Torch may crash if gradients are read on another while the loop changes them.
+        self._thread: int | None = None
         heard: dict[str, Any] = {"backward_starts": self._backward_starts, "backward_ends": self._backward_ends}
         if clock == "optimizer":
             heard |= {"step_starts": self._step_starts, "closure_ends": self._closure_ends}
@@ -120,7 +123,7 @@ class Recorder:
 
     def notice_update(self, stamps: list[int] | None = None) -> bool:
         """Count a step if the weights have been updated by hand since the last backward pass."""
-        if self.machine.phase is not Phase.ACCUMULATING or not self._infers:
+        if self.machine.phase is not Phase.ACCUMULATING or not self._infers or self._thread != threading.get_ident():
             return False
         stamps = self._gradients.stamps() if stamps is None else stamps
         touched = self._gradients.were_touched(stamps) or self._gradients.were_cleared(stamps, may_wait=False)
@@ -130,6 +133,7 @@ class Recorder:
 
     def _counted(self, event: Event, *args: Any) -> None:
         """Handle an event that may end a step."""
+        self._thread, self._call_back = threading.get_ident(), True
         try:
             self._refresh()
             self._forward.end_calls()
@@ -148,7 +152,7 @@ class Recorder:
 
     def pass_starts(self, in_graph: bool) -> bool:
         """A watched module is called from outside. Whether its pass is part of a sample."""
-        self._armed_between = False
+        self._armed_between, self._thread = False, self._thread or threading.get_ident()
         self.notice_update()
         if self._stale and not in_graph:
             self._refresh(in_forward=True)
@@ -165,14 +169,18 @@ class Recorder:
     def hear(self, what: str, call: Any) -> None:
         if hook := self._hooks.get(what):
             hook(call)
-            if what != "step_starts":
+            if self._call_back and self._thread == threading.get_ident() and what != "step_starts":
+                self._call_back = False
                 self._owner.call_back()
 
     def _backward_starts(self, call: Backward) -> None:
         machine = self.machine
-        # What another thread's pass seems to do to our gradients is the work of the loop that runs meanwhile.
-        if self._threads[1] not in (None, threading.get_ident()) or not (machine.reads or machine.armed):
+        if not (machine.reads or machine.armed):
             return
+        if self._thread != threading.get_ident():
+            if not any(id(leaf) in self._sites.by_id for leaf in graph.leaves(call.outputs)):
+                return
+            self._thread = threading.get_ident()
         self._forward.backward = call
         if not call.accumulates:
             return
@@ -184,13 +192,13 @@ class Recorder:
             machine.handle(Event.CLEARED)
 
     def _backward_ends(self, call: Backward) -> None:
-        self._forward.backward = None
+        if self._forward.backward is call:
+            self._forward.backward = None
         if self not in call.notes:
             return
         changed, stamps = self._refresh(), self._gradients.stamps()
         if stamps == call.notes[self] and not (changed or self._sites.foreign):
             return
-        self._threads = (threading.get_ident(), self._threads[1])
         if call.failed:
             self.machine.handle(Event.CLEARED)
             return
@@ -220,8 +228,6 @@ class Recorder:
 
     def _step_ends(self, call: OptimizerStep) -> None:
         if self._clock.end():
-            thread = threading.get_ident()
-            self._threads = (None, thread if self._threads[0] == thread else None)
             self._counted(Event.STEP_ENDS, call, self._clock.names)
 
     def _step_skipped(self, call: OptimizerStep) -> None:

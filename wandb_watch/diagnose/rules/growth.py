@@ -31,8 +31,10 @@ class AttentionLogitGrowth(Rule):
             growth = self._logits.add((site, head), logit)
             entropy = entropies.get((site, head), 0.0)
             sharper = entropy < 0.7 * self._entropies.add((site, head), entropy).high
+            if logit <= self.threshold:
+                continue
             peers = median_without(ordered, logit)
-            alone = logit > self.threshold and (peers is None or logit > 5 * peers)
+            alone = peers is None or logit > 5 * peers
             if growth.rising and logit > 3 * abs(growth.low) and sharper and (alone or logit > 10 * self.threshold):
                 text = f"The largest logit of head {head} has grown from {growth.first:.3g} to {logit:.3g}"
                 text += "" if peers is None else f", against {peers:.3g} for a typical head"

@@ -107,7 +107,6 @@ def test_with_checkpointing_accumulation_scaling_and_validation(checkpointing, i
     assert_same_record(watcher.record, loops.plain(), ignore=UNSEEN if inside else ())
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compiled autograd may refuse our callback")
 def test_a_compiled_backward_pass():
     model = torch.nn.Linear(6, 3)
     with watch(model, 2) as watcher, torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):

@@ -10,7 +10,9 @@ import wandb
 
 import wandb_watch
 from wandb_watch.diagnose.rules import RULES
+from wandb_watch.step.machine import TABLE
 
+from . import keys_page
 from .support import gpt, gpt_loss, train, watch
 
 ROOT = Path(__file__).parents[1]
@@ -54,3 +56,15 @@ def test_every_option_key_and_kind_is_documented():
     }
     for page, names in expected.items():
         assert [name for name in names if f"`{name}`" not in (ROOT / "docs" / page).read_text()] == []
+
+
+def test_the_page_of_keys_has_the_table_of_statistics():
+    assert keys_page.PAGE.read_text() == keys_page.current(), "run: python -m tests.keys_page"
+
+
+def test_the_architecture_page_has_the_table_of_phases_and_events():
+    rows = re.findall(
+        r"^\| `([A-Z_]+)` \| (.*?) \| .* \| `(\w+)` \|$", (ROOT / "docs/architecture.md").read_text(), re.M
+    )
+    written = {(phase, event): after for event, phases, after in rows for phase in re.findall(r"\w+", phases)}
+    assert written == {(phase.name, event.name): after.name for (phase, event), (_, after) in TABLE.items()}

@@ -88,10 +88,10 @@ def test_a_sample_of_twelve_blocks_adds_few_operations(dtype, as_accelerator, mo
         return counter.count
 
     bare = [launches(), launches()][1]
-    with watch(model, 3, run=False) as watcher:
-        _, sampled, between = (launches() - bare for _ in range(3))
-    assert watcher.record.steps == [3] and ("update_lost/head.weight" in watcher.record) == (dtype != torch.float32)
-    assert 200 < sampled <= 500 and between <= 8
+    with watch(model, 16, run=False) as watcher:
+        *_, sampled, between = (launches() - bare for _ in range(16))
+    assert watcher.record.steps == [16] and ("update_lost/head.weight" in watcher.record) == (dtype != torch.float32)
+    assert 200 < sampled <= 500 and between <= 10
 
 
 @pytest.fixture

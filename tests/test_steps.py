@@ -120,7 +120,7 @@ def test_clearing_the_gradients_discards_the_batch_before(how, kernels, monkeypa
             CLEARS[how](model)
             mlp_loss(model, step).backward()
             optimizer.step()
-    assert_like_plain(watcher.record, steps=4, log_freq=1)
+    assert_like_plain(watcher.record, ignore=["watch/findings"], steps=4, log_freq=1)
 
 
 def test_clipping_between_micro_batches_discards_nothing():
@@ -316,8 +316,8 @@ def test_update_too_large_needs_only_the_updates():
 def test_the_spike_threshold_reaches_the_extra_sample():
     def sampled(**options):
         model = mlp()
-        factors = [math.exp(step % 3 - 1) if step != 40 else 200 for step in range(45)]
-        with watch(model, 100, **options) as watcher:
+        factors = [math.exp(step % 3 - 1) if step != 40 else 20 for step in range(45)]
+        with watch(model, 100, mute="repeated_data", **options) as watcher:
             train(model, 45, lambda m, step: mlp_loss(m, 0) * factors[step], torch.optim.SGD(model.parameters(), 1e-9))
         return watcher.record.steps, [bool(finding.evidence["carriers"]) for finding in watcher.findings]
 

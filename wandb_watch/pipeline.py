@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from .diagnose.engine import Diagnoser
+from .diagnose.rules.gradients import GradientSpike
 from .distributed.peers import Peers
 from .messages import Messages
 from .publish.feed import Feed
 from .publish.run import Publisher, active_run, publisher_of
 from .publish.visuals import save_dashboard
-from .record.events import Event, Finding, Sample, Step
+from .record.events import Event, Facts, Finding, Sample, Step
 from .record.keys import FINDINGS
 from .sampler import Sink
 
@@ -58,7 +59,7 @@ class Pipeline(Sink):
         given = self._outputs.run
         return self._publisher.run if self._publisher else None if given is False else active_run(given)
 
-    def receive(self, event: Sample | Step) -> None:
+    def receive(self, event: Sample | Step | Facts) -> None:
         findings = self._diagnoser.feed(event)
         if isinstance(event, Sample):
             serious = float(sum(finding.serious for finding in self._diagnoser.findings))
@@ -89,6 +90,8 @@ class Pipeline(Sink):
 
     def _store(self, event: Event) -> None:
         self.writer.append(event)
+        if isinstance(event, Finding) and event.kind == GradientSpike.kind and not event.serious:
+            return  # the record and the report have it, and nobody need be told
         self._feed.add(event)
         if isinstance(event, Finding) and self._peers.publishes:
             self._messages.say(str(event))

@@ -12,6 +12,7 @@ import numpy as np
 
 from .distributed.peers import Peers
 from .distributed.ranks import Merged
+from .facts.describe import Describer
 from .measure.activations import Activations
 from .measure.finish import warn_of_clash
 from .measure.meter import Meter
@@ -20,8 +21,8 @@ from .messages import Messages
 from .model.plan import Plan
 from .model.sites import ParameterSite, Sites
 from .options import Options
-from .record.events import Sample, Step
-from .record.keys import GRAD_NORM, LOSS_SCALE, OVERHEAD
+from .record.events import FIRST_STEPS, Facts, Sample, Step
+from .record.keys import GRAD_NORM, LOSS, LOSS_SCALE, LR, OVERHEAD
 from .schema import measurements as m
 from .schema.statistics import STATISTICS
 from .step.clock import steps_taken
@@ -36,7 +37,7 @@ _CARRIERS = 8
 class Sink:
     """Where a sampler's events go. `poll` and `call_back` are those of `Owner`."""
 
-    def receive(self, event: Sample | Step) -> None: ...
+    def receive(self, event: Sample | Step | Facts) -> None: ...
 
     def poll(self) -> None: ...
 
@@ -77,6 +78,7 @@ class Sampler(Owner):
         sites.warn_of_idle_patterns()
         self._activations = Activations(self._plan, options, meter, messages)
         self._schedule = Schedule(options.log_freq, is_spike)
+        self._describer = Describer()
         self._every_step = options.sentinel
         self._queue: deque[tuple[StepRecord, _Count]] = deque()
         self._count = _Count()
@@ -147,6 +149,17 @@ class Sampler(Owner):
     def wants_sample(self, ahead: int) -> bool:
         return self._schedule.wants(self._next + ahead) or not (self._machine.steps or ahead)
 
+    def wants_facts(self, ahead: int, sampled: bool) -> bool:
+        """A mistake must be seen on three steps in a row, so those just before a sample are checked too."""
+        soon = any(self._schedule.is_due(self._next + ahead + later) for later in (1, 2))
+        return sampled or (self._every_step and (soon or self._machine.steps + ahead < FIRST_STEPS))
+
+    def stalled(self, facts: dict[str, Any]) -> None:
+        self._deliver(wait=facts["closing"])
+        if not self._queue:
+            self._sink.receive(Facts(self.steps, facts))
+            self._sink.poll()
+
     def confirms_sample(self, optimizer: Any, armed: bool) -> bool:
         self._peers.join()
         if not self._machine.steps and not self._count.given and optimizer is not None:
@@ -167,6 +180,7 @@ class Sampler(Owner):
         if record.sampled and record.counted and not self._asked:
             self._unasked = record
         buffer, sampled, may_be_skipped = record.buffer, record.sampled, record.may_be_skipped
+        loop, record.loop = record.loop, None
         record.buffer, record.sampled, record.may_be_skipped = self._meter.buffer(), False, False
         try:
             if sampled:
@@ -174,6 +188,7 @@ class Sampler(Owner):
                 record.facts |= {"vocabulary": self._plan.vocabulary} if self._plan.vocabulary else {}
             buffer.send()
             record.buffer, record.sampled, record.may_be_skipped = buffer, sampled, may_be_skipped
+            record.loop = loop
         finally:  # the step counts, even if its measurements are lost
             self._count.unnumbered += 1
             self._queue.append((record, self._count))
@@ -201,24 +216,31 @@ class Sampler(Owner):
         vectors = [merged.totals[place] for place in merged.totals.of(m.REPLICATED, m.SHARDED)]
         squares = sum(vectors[1:], vectors[0]) if vectors else None
         norm = math.nan if squares is None else math.sqrt(squares.sum())
+        loss = next((float(merged.totals[place][0]) for place in merged.totals.of(m.LOSS)), None)
+        settings = {place.site: float(merged.totals[place][0]) for place in merged.totals.of(m.SETTING)}
+        if all(rate == settings[LR] for key, rate in settings.items() if key.startswith(LR)):  # one key tells all
+            settings = {key: value for key, value in settings.items() if not key.startswith(f"{LR}/")}
+        if record.loop is not None and not record.skipped:
+            facts = self._describer.describe(record.loop, merged.totals, record.parameters, record.stepped, squares)
+            self._sink.receive(Facts(record.number, facts | merged.facts | {"loss_scale": settings.get(LOSS_SCALE)}))
         if record.skipped or (squares is not None and self._every_step and record.counted):
-            step = Step(record.number, norm, record.skipped)
+            step = Step(record.number, norm, record.skipped, loss=loss)
             if self._schedule.judge(step, record.sampled) and squares is not None:
                 step = replace(step, carriers=_carriers(record.parameters, squares))
             self._sink.receive(step)
         # Of a long run of skipped steps, the 1st, 2nd, 4th, 8th ... are kept.
         if record.sampled and self._streak & (self._streak - 1) == 0:
-            sample = self._sample(record, merged, {} if squares is None else {GRAD_NORM: norm})
+            known = {GRAD_NORM: None if squares is None else norm, LOSS: loss}
+            sample = self._sample(record, merged, {key: x for key, x in known.items() if x is not None} | settings)
             if not record.skipped:
                 self._reserve = sample if record is self._unasked else None
             if sample is not self._reserve:
                 self._sink.receive(sample)
 
-    def _sample(self, record: StepRecord, merged: Merged, norm: Mapping[str, float]) -> Sample:
+    def _sample(self, record: StepRecord, merged: Merged, overview: Mapping[str, float]) -> Sample:
         assert record.number is not None
         values, histograms = self._meter.finish(merged.totals)
-        values |= {**merged.marks, OVERHEAD: self.recorder.boundary.overhead(), **norm}
-        values |= {place.site: float(merged.totals[place][0]) for place in merged.totals.of(m.SETTING)}
+        values |= {**merged.marks, OVERHEAD: self.recorder.boundary.overhead(), **overview}
         if LOSS_SCALE in values or self._skips:
             values["watch/skipped"] = float(self._skips)
             self._skips *= record.skipped

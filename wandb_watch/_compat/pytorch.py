@@ -55,6 +55,7 @@ may_autocast = (lambda: True) if torch.backends.mps.is_built() else _any_autocas
 # These have not moved in years, and nothing could be measured without them.
 children_of: Callable[[Any], Any] = attrgetter("_modules")
 parameters_of: Callable[[Any], Any] = attrgetter("_parameters")
+buffers_of: Callable[[Any], Any] = attrgetter("_buffers")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 Convolution, Normalization, Dropout = (
@@ -118,6 +119,35 @@ def loss_scale_of(scaler: Any) -> Tensor:
     """A copy of the scale, on its device. `get_scale` would wait for that."""
     scale = getattr(scaler, "_scale", None)
     return scale.clone() if isinstance(scale, Tensor) else torch.tensor(scaler.get_scale())
+
+
+def shape_of(node: Any) -> list[int] | None:
+    """That of the first output of a node's operation."""
+    try:
+        return [int(size) for size in node._input_metadata[0].shape]
+    except (AttributeError, IndexError, RuntimeError, TypeError):  # an older torch, or a nested tensor
+        return None
+
+
+def saved(node: Any, name: str) -> Any:
+    """What a node saved for its backward pass; None if reading it would run a hook, as checkpointing's would."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    try:
+        value = None if raw is not None and getattr(raw, "unpack_hook", True) else getattr(node, f"_saved_{name}", None)
+    except RuntimeError:  # it was freed or overwritten, which backward is about to tell the user
+        return None
+    return value - 2**64 if type(value) is int and value >= 2**63 else value
+
+
+def averaged_by(ddp: Any) -> list[Tensor]:
+    ignored = getattr(ddp, "parameters_to_ignore", ())
+    return [p for name, p in ddp.module.named_parameters() if p.requires_grad and name not in ignored]
+
+
+def keeps_equal(ddp: Any) -> bool:
+    """Whether DDP was to average the last backward pass: it ran outside `no_sync`, and with no hook for local SGD."""
+    hooks = [getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ())]
+    return ddp.require_forward_param_sync and not any("local" in name.lower() or "noop" in name for name in hooks)
 
 
 def calls_under_way(module: nn.Module) -> int:

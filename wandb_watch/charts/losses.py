@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..record.format import RecordError
-from ..record.keys import STEP, parse_key
+from ..record.keys import LOSS, STEP, parse_key
 from ..record.record import Record
 from ..record.rows import Picker
 from ..record.runfile import find_run_file, read_messages
@@ -57,7 +57,14 @@ def our_steps(history: list[dict[str, Any]], rows: list[dict[str, Any]]) -> tupl
 
 
 def read_losses(record: Record) -> Losses:
-    """Empty if the record has no run file beside it, or that names no loss."""
+    """The losses that the user logged; failing those, the one that the watcher saw."""
+    losses = _logged_losses(record)
+    if not losses.curves and LOSS in record:
+        return Losses({LOSS: (record[LOSS].index.to_numpy(), record[LOSS].to_numpy(float))})
+    return losses
+
+
+def _logged_losses(record: Record) -> Losses:
     path = record.path and find_run_file(record.path)
     if not path:
         return Losses()

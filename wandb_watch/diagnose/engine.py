@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
 from ..messages import Messages
-from ..record.events import SEVERITIES, Finding, Sample, Step
+from ..record.events import SEVERITIES, Facts, Finding, Sample, Step
 from ..record.record import Record
 from ..schema.statistics import BY_NAME
 from .rule import Rule
-from .rules import RULES, explains
+from .rules import RULES, explains, is_fatal
 from .rules.gradients import GradientSpike
 from .spikes import NormHistory
 from .view import View
@@ -53,7 +54,11 @@ class Diagnoser:
         self._messages = messages
         self._muted = {mute} if isinstance(mute, str) else set(mute)
         self._rules = _chosen(self._muted, thresholds or {}, rules)
+        self._fresh = copy.deepcopy(self._rules)
         self.findings: list[Finding] = []
+        self._known: list[Finding] = []  # those since the rules last started afresh, without recurring notes
+        self._last = -1
+        self._lost = False  # the latest step's gradients were not finite
         for rule in self._rules:
             needed = [BY_NAME[name].logs for name in rule.needs if name in BY_NAME and log is not None]
             if rule.kind in (thresholds or ()) and (
@@ -68,12 +73,28 @@ class Diagnoser:
         threshold = next(rule.threshold for rule in self._rules if isinstance(rule, GradientSpike))
         return partial(NormHistory().is_spike, sigmas=threshold)
 
-    def feed(self, event: Sample | Step) -> list[Finding]:
+    def feed(self, event: Sample | Step | Facts) -> list[Finding]:
         """The new findings that `event` brings."""
+        self._follow_rollbacks(event)
+        if isinstance(event, Facts):
+            return self._ask(lambda rule: rule.on_facts(event))
         if isinstance(event, Step):
             return self._ask(lambda rule: rule.on_step(event))
         view = View(event)
         return self._ask(lambda rule: rule.on_sample(view) if all(map(view.has, rule.needs)) else ())
+
+    def _follow_rollbacks(self, event: Sample | Step | Facts) -> None:
+        """The rules start afresh when steps are run again, or when lost weights have been replaced."""
+        if event.skipped or isinstance(event, Sample):
+            return
+        again = event.step <= self._last and "stall" not in getattr(event, "values", ())
+        restored = isinstance(event, Step) and self._lost and math.isfinite(event.grad_norm)
+        if again or (restored and any(map(is_fatal, self._known))):
+            self._rules, self._known = copy.deepcopy(self._fresh), []
+            self.findings = [finding for finding in self.findings if finding.step < event.step]
+            self._last = event.step - 1
+        if isinstance(event, Step):
+            self._last, self._lost = event.step, not math.isfinite(event.grad_norm)
 
     def end(self) -> list[Finding]:
         return self._ask(lambda rule: rule.on_end())
@@ -83,20 +104,24 @@ class Diagnoser:
         for rule in self._rules:
             try:
                 for finding in question(rule) or ():
-                    if self._is_news(finding):
+                    if self._is_news(finding, rule.recurs):
                         self.findings.append(finding)
+                        self._known += [finding] if finding.serious or not rule.recurs else []
             except Exception as error:
                 self._messages.failed(f"apply the rule {rule.kind}", error)
         return self.findings[known:]
 
-    def _is_news(self, finding: Finding) -> bool:
-        same_kind = [earlier for earlier in self.findings if earlier.kind == finding.kind]
-        rank = SEVERITIES.index
-        if any(e.site == finding.site and rank(e.severity) >= rank(finding.severity) for e in same_kind):
+    def _is_news(self, finding: Finding, recurs: bool) -> bool:
+        same_kind = [] if recurs else [earlier for earlier in self._known if earlier.kind == finding.kind]
+        rank, identity = SEVERITIES.index, (finding.site, finding.evidence.get("cause"))
+        if any(
+            (e.site, e.evidence.get("cause")) == identity and rank(e.severity) >= rank(finding.severity)
+            for e in same_kind
+        ):
             return False
         if finding.kind in self._muted or sum(e.severity == finding.severity for e in same_kind) >= _MOST_PER_KIND:
             return False
-        return not any(earlier.serious and explains(earlier, finding) for earlier in self.findings)
+        return not any(earlier.serious and explains(earlier, finding) for earlier in self._known)
 
 
 def find_problems(

@@ -11,6 +11,7 @@ LEAST_STEPS = 20
 SIGMAS = 8.0  # real text has heavy tails: healthy runs reach 7
 LEAST_RATIO = 4.0  # to the median: a very steady norm must not make every ripple a spike
 LEAST_SHARE = 0.02  # of the first steps' median: nor must a norm that has converged to nothing
+_FEW_STEPS, _LATEST = 5, 16
 
 
 class NormHistory:
@@ -19,6 +20,7 @@ class NormHistory:
     def __init__(self) -> None:
         self._recent: deque[float] = deque()
         self._sorted: list[float] = []
+        self._ordinary: deque[float] = deque(maxlen=_LATEST)  # the latest that were no spikes
         self._early = 0.0
 
     def quantile(self, share: float) -> float:
@@ -27,11 +29,16 @@ class NormHistory:
     def is_spike(self, norm: float, sigmas: float = SIGMAS) -> bool:
         """Judge a finite `norm` against those before it, and add it to them."""
         spike = False
-        if len(self._sorted) >= LEAST_STEPS and norm > LEAST_RATIO * (median := self.quantile(0.5)):
-            sigma = math.log(self.quantile(0.84) / median)
+        if len(self._sorted) >= _FEW_STEPS and norm > LEAST_RATIO * (median := self.quantile(0.5)):
             self._early = self._early or median
-            spike = math.log(norm / median) > sigmas * sigma and norm > LEAST_SHARE * self._early
+            far = len(self._sorted) >= LEAST_STEPS and math.log(norm / median) > sigmas * math.log(
+                self.quantile(0.84) / median
+            )
+            # While the norm is still falling, its spread says little. The latest steps say more.
+            alone = len(self._sorted) < WINDOW and norm > max(2 * sigmas * median, sigmas * max(self._ordinary))
+            spike = (far or alone) and norm > LEAST_SHARE * self._early
         if norm > 0:
+            self._ordinary.extend([] if spike else [norm])
             self._recent.append(norm)
             bisect.insort(self._sorted, norm)
             if len(self._recent) > WINDOW:

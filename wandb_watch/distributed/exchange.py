@@ -83,11 +83,11 @@ class Exchange:
         if not self._all_arrive(f"{self._number}/{name}", PATIENCE):
             raise Apart("another rank's watcher has stopped, or has not reached this step")
 
-    def swap(self, note: str, peers: list[int]) -> list[str]:
+    def swap(self, topic: str, note: str, peers: list[int]) -> list[str]:
         """Give a short note to `peers`, and get theirs. Every rank must call this."""
-        self._store.set(f"note/{self._rank}", note)
-        self._barrier("notes")
-        return [self._store.get(f"note/{peer}").decode() for peer in peers if peer != self._rank]
+        self._store.set(f"{topic}/{self._rank}", note)
+        self._barrier(topic)
+        return [self._store.get(f"{topic}/{peer}").decode() for peer in peers if peer != self._rank]
 
     def reduce(self, shares: Shares, sampled: bool) -> Shares:
         """Totals over all ranks, in at most two all-reduces. A place may be missing on any of them."""

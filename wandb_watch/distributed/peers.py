@@ -7,11 +7,12 @@ from concurrent.futures import Future
 from ..measure.meter import Meter
 from ..messages import Messages
 from ..model.sites import Sites
+from ..model.tensors import is_distributed
 from ..options import Options
 from ..reduce.slots import Totals
 from ..schema.measurements import REPLICATED
 from ..step.record import StepRecord
-from .ranks import Job, Merged, Ranks, is_distributed
+from .ranks import Job, Merged, Ranks
 
 
 class Peers:
@@ -80,9 +81,10 @@ class Peers:
             sharded = any(site.shards for site in record.parameters)
             what = "activations, and the shards of weights and gradients," if sharded else "activations"
             self._messages.say(f"{ranks.apart}, so values are not merged: the {what} are rank {ranks.rank}'s own.")
-        if merged.gradients_differ:
+        if merged.gradients_differ and not self._unsynchronised:
             self._unsynchronised = True
-            self._messages.warn(
+            tell = self._messages.say if merged.facts.get("gradients_differ") else self._messages.warn
+            tell(
                 "gradients differ between ranks when backward ends. From now on they are read at the optimizer "
                 "step, after your own averaging and after any clipping; while they still differ, they are left out."
             )

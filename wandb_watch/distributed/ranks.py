@@ -22,6 +22,7 @@ from ..reduce.slots import NEUTRAL, Place, Totals
 from ..schema import measurements as m
 from ..schema.statistics import STATISTICS
 from ..step.record import StepRecord
+from . import replicas
 from .exchange import PATIENCE, Apart, Exchange, Shares, was_given_up
 
 # A number that is the same on all ranks if the plain parameters are true replicas.
@@ -36,16 +37,13 @@ class Merged:
     totals: Totals
     marks: dict[str, float] = field(default_factory=dict)
     gradients_differ: bool = False
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
 class Job(NamedTuple):
     number: int
     record: StepRecord
     peers: list[int]  # the tensor-parallel group of this rank, if any
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _meeting_place(identity: str) -> Any:
@@ -68,6 +66,7 @@ class Ranks:
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.apart: str | None = None
         self._meter = meter
+        self._comparison = replicas.Comparison(self.rank, self.world)
         self._jobs: queue.SimpleQueue[tuple[Job, Future[Merged]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         known = [
@@ -75,6 +74,8 @@ class Ranks:
             *meter.taken,
             *m.FAILED.values(),
             m.SHARDED,
+            m.LOSS,
+            replicas.COMPARED,
             _LIKENESS,
         ]
         try:
@@ -132,12 +133,18 @@ class Ranks:
         for place in own.places:
             if place.measurement is m.SHARDED:
                 shares[_key(place)] = own[place] / [copies.get(site.name, 1) for site in record.parameters]
+            elif place.measurement is m.LOSS:
+                shares[_key(place)] = own[place] / self.world
             elif place.measurement.on not in ("activations", "step") and place.site in copies:
                 shares[_key(place)] = self._divided(place, own[place], copies[place.site])
         reduced = self._exchange.reduce(
-            {**shares, **(_likeness(own, copies) if record.sampled else {})}, record.sampled
+            {**shares, **({**_likeness(own, copies), **replicas.shares(record, own)} if record.sampled else {})},
+            record.sampled,
         )
-        if _differ(reduced, "weights"):
+        facts = self._comparison.facts(record, own, reduced, self._exchange) if record.sampled else {}
+        if promised := bool(own.of(m.REPLICAS)):
+            facts |= {"gradients_differ": True} if _differ(reduced, "gradients") else {}
+        if _differ(reduced, "weights") and not (promised or (record.loop and record.loop.get("data_group"))):
             raise Apart("the ranks hold different weights, as pipeline stages or separate models do")
         # This rank's order is that of execution, and what only others have comes after it.
         merged = self._meter.buffer()
@@ -145,9 +152,9 @@ class Ranks:
             key = next((key for key in (_key(place), _key(place, len(job.peers))) if key in shares), None)
             merged.write_whole(*((self._meter.place(*key), reduced[key]) if key else (place, own[place])))
         for key, values in reduced.items():
-            if key not in shares and key[0] is not _LIKENESS:
+            if key not in shares and key[0] not in (_LIKENESS, replicas.COMPARED):
                 merged.write_whole(self._meter.place(*key), values)
-        return Merged(merged.totals(), {"watch/ranks": float(self.world)}, _differ(reduced, "gradients"))
+        return Merged(merged.totals(), {"watch/ranks": float(self.world)}, _differ(reduced, "gradients"), facts)
 
     def _activations(self, job: Job, own: Totals) -> dict[tuple[Any, ...], np.ndarray]:
         """This rank's share. Tensor-parallel peers hold the same activation, or each a part of it."""
@@ -158,7 +165,7 @@ class Ranks:
         if not job.record.sampled or not job.peers:
             return {_key(place): each for place, each in values.items()}
         prints = {repr((p.measurement.name, *_key(p)[1:])): float(v[~np.isinf(v)].sum()) for p, v in values.items()}
-        theirs = [json.loads(note) for note in self._exchange.swap(json.dumps(prints), job.peers)]
+        theirs = [json.loads(note) for note in self._exchange.swap("notes", json.dumps(prints), job.peers)]
         shares = {}
         for (place, each), (name, mine) in zip(values.items(), prints.items(), strict=True):
             if all(np.isclose(other.get(name, np.inf), mine, rtol=1e-9, atol=0, equal_nan=True) for other in theirs):

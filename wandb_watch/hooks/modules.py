@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._compat import pytorch
-from ..model.tensors import main_input, main_output
+from ..model.tensors import first_tensor, main_output
 from .compiled import Port
 
 # Takes what happened, the raw values, a number, and whether gradients were enabled.
@@ -60,7 +60,7 @@ class ModuleHooks(_Sender):
     def before(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
         kwargs = {} if kwargs is None else kwargs
         if is_dynamo_compiling():
-            self.port.trace("enter", [main_input(args, kwargs)])
+            self.port.trace("enter", [first_tensor(args, kwargs)])
         else:
             self.listener("call", (args, kwargs), 0.0, torch.is_grad_enabled())
         if self.multihead:
@@ -79,7 +79,7 @@ class ModuleHooks(_Sender):
     @pytorch.only_inlined
     def around(self, module: nn.Module, args: Any, output: Any) -> None:
         if is_dynamo_compiling():
-            self.port.trace("layer", [main_input(args, {}), main_output(output)])
+            self.port.trace("layer", [first_tensor(args, {}), main_output(output)])
         else:
             self.listener("layer", (args, output), 0.0, torch.is_grad_enabled())
 

@@ -57,6 +57,7 @@ class Sites:
         self._options = options
         self._messages = messages
         self._roots: dict[str, tuple[weakref.ref[nn.Module], tuple[str, ...]]] = {}
+        self._given = [weakref.ref(model) for model in models.values()]
         for prefix, model in models.items():
             model, wrappers = roles.unwrap(model)
             self._roots[prefix] = (weakref.ref(model), wrappers)
@@ -82,6 +83,14 @@ class Sites:
     def models(self) -> list[nn.Module]:
         """Those of the watched models that still exist."""
         return [model for ref, _ in self._roots.values() if (model := ref()) is not None]
+
+    @property
+    def named_models(self) -> dict[str, nn.Module]:
+        return {prefix + ROOT: model for prefix, (ref, _) in self._roots.items() if (model := ref()) is not None}
+
+    def given_modules(self) -> list[nn.Module]:
+        """Every module of what `watch` was given, with the wrappers."""
+        return [module for ref in self._given if (model := ref()) is not None for module in model.modules()]
 
     def walk(self) -> Iterator[Node]:
         """Every module once, under its first name, parents first."""

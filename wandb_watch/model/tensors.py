@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Mapping
@@ -47,10 +48,31 @@ def main_output(output: Any) -> Tensor | None:
 
 def main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """The first tensor argument, if it is floating. Later ones are often masks."""
+    x = first_tensor(args, kwargs)
+    return x if x is not None and x.is_floating_point() else None
+
+
+def plain_tensors(value: Any, depth: int = 0) -> list[Tensor]:
+    """The dense tensors of any real dtype in nested containers, in order."""
+    if isinstance(value, Tensor):
+        plain = type(value) is Tensor and value.layout is torch.strided and not (value.is_meta or value.is_nested)
+        return (
+            [value] if plain and value.ndim and value.numel() and not (value.is_complex() or value.is_quantized) else []
+        )
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return [x for item in itertools.islice(items, 16) if depth < _DEPTH for x in plain_tensors(item, depth + 1)]
+
+
+def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     for x in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(x, Tensor):
-            return x if x.is_floating_point() else None
+            return x
     return None
+
+
+def is_distributed() -> bool:
+    dist = torch.distributed
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def is_dtensor(x: Any) -> bool:

@@ -59,7 +59,7 @@ class KeyBudget:
 
     def apply(self, values: Mapping[str, object]) -> dict[str, object]:
         if (keys := list(values)) != self._keys:
-            overview = {key: [key] for key in keys if key.startswith("watch/")}
+            overview = {key: [key] for key in keys if key.startswith("watch/") and key.count("/") == 1}
             self._keys, choice = keys, overview | self._choose([key for key in keys if key not in overview])
             self._plain = [key for key, sources in choice.items() if len(sources) == 1]
             self._folded = {key: sources for key, sources in choice.items() if len(sources) > 1}
@@ -86,7 +86,7 @@ def is_prominent(key: str) -> bool:
     """Whether W&B should give `key` a panel of its own: the overview, and each block's norm."""
     statistic, site, parts = parse_key(key)
     if statistic == "watch":
-        return key not in ("watch/step", "watch/rank", "watch/ranks", "watch/update_estimated")
+        return not parts and key not in ("watch/step", "watch/rank", "watch/ranks", "watch/update_estimated")
     block = block_of(site)
     outermost = block.name == site if block else "." not in site and site != ROOT
     return key == make_key("activ", site) and outermost and not parts

@@ -1,4 +1,4 @@
-"""The three things that a record holds: samples, steps and findings."""
+"""What a record holds: samples, steps, facts and findings."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 BINS = 64
+FIRST_STEPS = 10  # of a watcher, all of which have facts
 SEVERITIES = ("info", "warning", "critical")
 
 
@@ -44,12 +45,26 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """The global gradient norm of any step; for an unusual one, the parameters that carry it."""
+    """The global gradient norm and the loss of any step; for an unusual one, the parameters that carry it."""
 
     step: int
     grad_norm: float
     skipped: bool = False
     carriers: Mapping[str, float] | None = None
+    loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the loop did on one step, as plain data. docs/record.md lists the names."""
+
+    step: int
+    values: Mapping[str, Any]
+    skipped = False
+
+    def __getitem__(self, name: str) -> Any:
+        """The fact, or None if it is not known."""
+        return self.values.get(name)
 
 
 @dataclass(frozen=True)
@@ -78,7 +93,7 @@ class Finding:
         return f"{text} Try: {self.remedy}" if self.remedy else text
 
 
-Event = Sample | Step | Finding
+Event = Sample | Step | Facts | Finding
 
 
 class Row(Mapping[str, float]):

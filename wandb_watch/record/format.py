@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from .events import BINS, Event, Finding, Histogram, Row, Sample, Step
+from .events import BINS, Event, Facts, Finding, Histogram, Row, Sample, Step
 
 VERSION = 1
 SUFFIX = ".wwr"
@@ -22,6 +22,7 @@ MAX_FRAME = 64 * 2**20
 FRAME = struct.Struct("<cII")  # kind, payload length, CRC-32 of kind and payload
 _SAMPLE = struct.Struct("<qq")  # step, skipped
 STEP_FIELDS = struct.Struct("<qd?")  # step, gradient norm, skipped
+LOSS_FIELD = struct.Struct("<d")
 _HISTOGRAM = BINS + 2
 
 
@@ -61,7 +62,10 @@ class Encoder:
             return _frame(b"F", _json(dataclasses.asdict(event)))
         if isinstance(event, Step):
             carriers = _json(event.carriers) if event.carriers else b""
-            return _frame(b"T", STEP_FIELDS.pack(event.step, event.grad_norm, event.skipped) + carriers)
+            loss = b"" if event.loss is None else _frame(b"V", LOSS_FIELD.pack(event.loss))
+            return loss + _frame(b"T", STEP_FIELDS.pack(event.step, event.grad_norm, event.skipped) + carriers)
+        if isinstance(event, Facts):
+            return _frame(b"L", zlib.compress(_json({"step": event.step, "facts": event.values}), 1))
         schema: dict[str, Any] = {
             "keys": list(event.values),
             "histograms": list(event.histograms),
@@ -109,10 +113,15 @@ class _Schema:
         return Sample(step, Row(self.index, numbers[:scalars]), histograms, self.facts, bool(skipped), self.sizes)
 
 
-def _step(payload: bytes) -> Step:
+def _step(payload: bytes, loss: float | None) -> Step:
     step, norm, skipped = STEP_FIELDS.unpack_from(payload)
     rest = payload[STEP_FIELDS.size :]
-    return Step(step, norm, skipped, _checked(json.loads(rest), dict, float) if rest else None)
+    return Step(step, norm, skipped, _checked(json.loads(rest), dict, float) if rest else None, loss)
+
+
+def _facts(payload: bytes) -> Facts:
+    fields = json.loads(zlib.decompressobj().decompress(payload, MAX_FRAME))
+    return Facts(_checked(fields["step"], int), _checked(fields["facts"], dict))
 
 
 def _finding(payload: bytes) -> Finding:
@@ -146,7 +155,7 @@ def decode(stream: IO[bytes], name: str) -> Iterator[Event | dict[str, Any]]:
     """The events and metadata in `stream`, up to its end or to where it was cut short."""
     _check_header(stream, name)
     schemas: dict[bytes, _Schema] = {}
-    schema = None
+    schema = loss = None
     offset = len(HEADER)
     while len(head := stream.read(FRAME.size)) == FRAME.size:
         kind, length, crc = FRAME.unpack(head)
@@ -159,7 +168,12 @@ def decode(stream: IO[bytes], name: str) -> Iterator[Event | dict[str, Any]]:
             if zlib.crc32(payload, zlib.crc32(kind)) != crc:
                 raise ValueError("wrong checksum")
             if kind == b"T":
-                yield _step(payload)
+                yield _step(payload, loss)
+                loss = None
+            elif kind == b"V":
+                (loss,) = LOSS_FIELD.unpack(payload)
+            elif kind == b"L":
+                yield _facts(payload)
             elif kind == b"K":
                 schema = schemas[payload] = schemas.get(payload) or _Schema(payload)
             elif kind == b"S":

@@ -15,6 +15,7 @@ UPDATE_RATIO = "watch/update_ratio"
 NONFINITE = "watch/nonfinite"
 FINDINGS = "watch/findings"
 OVERHEAD = "watch/overhead"
+LOSS = "watch/loss"
 LR = "watch/lr"
 LOSS_SCALE = "watch/loss_scale"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..messages import Messages
-from .events import Event, Finding, Sample, Step
+from .events import Event, Facts, Finding, Sample, Step
 from .format import SUFFIX, Damaged, RecordError, decode
 from .keys import worst
 from .record import Record
@@ -62,11 +62,13 @@ def _continued(events: Iterable[Event]) -> list[Event]:
     for event in events:
         if not isinstance(event, Finding) and not event.skipped:
             # A sample may follow the Step of the same or a later step; nothing else may go back.
-            before = (Sample,) if isinstance(event, Sample) else (Sample, Step)
+            before: tuple[type, ...] = (Sample,) if isinstance(event, Sample) else (Sample, Step)
+            before += (Facts,) if isinstance(event, Facts) and "stall" not in event.values else ()
             if any(kind in last and event.step <= last[kind] for kind in before):
                 history = [earlier for earlier in history if earlier.step < event.step]
                 last.clear()
-            last[type(event)] = event.step
+            if not (isinstance(event, Facts) and "stall" in event.values):  # that step is still to be taken
+                last[type(event)] = event.step
         history.append(event)
     return history
 
@@ -88,7 +90,7 @@ def _side_by_side(histories: list[list[Event]]) -> list[Event]:
     samples: dict[int, Sample] = {}
     others: list[Event] = []
     for event in (event for history in histories for event in history):
-        if isinstance(event, Finding) or event.skipped:
+        if isinstance(event, Finding | Facts) or event.skipped:
             others.append(event)
         elif isinstance(event, Sample):
             samples[event.step] = merged(samples[event.step], event) if event.step in samples else event

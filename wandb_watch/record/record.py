@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .events import Event, Finding, Row, Sample, Step
-from .keys import GRAD_NORM
+from .keys import GRAD_NORM, LOSS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -70,8 +70,8 @@ class Record:
             near = difflib.get_close_matches(str(key), self.keys(), n=3)
             raise KeyError(f"{key!r} is not in the record." + (f" Near keys: {', '.join(near)}" if near else ""))
         found: Mapping[int, Any]
-        if key == GRAD_NORM:
-            found = self._grad_norms
+        if key in self._every_step:
+            found = self._every_step[key]
         elif self._keys[key]:
             found = {s.step: s.histograms[key] for s in self.samples if key in s.histograms}
         else:
@@ -118,17 +118,22 @@ class Record:
         ]
 
     @cached_property
-    def _grad_norms(self) -> dict[int, float]:
-        norms = {e.step: e.grad_norm for e in self.events if isinstance(e, Step) and not e.skipped}
-        norms.update({s.step: s.values[GRAD_NORM] for s in self.samples if GRAD_NORM in s.values})
-        return dict(sorted(norms.items()))
+    def _every_step(self) -> dict[str, dict[int, float]]:
+        """The keys that are known between samples too."""
+        steps = [e for e in self.events if isinstance(e, Step) and not e.skipped]
+        found = {
+            GRAD_NORM: {e.step: e.grad_norm for e in steps},
+            LOSS: {e.step: e.loss for e in steps if e.loss is not None},
+        }
+        for key, values in found.items():
+            values.update({s.step: s.values[key] for s in self.samples if key in s.values})
+        return {key: dict(sorted(values.items())) for key, values in found.items() if values}
 
     @cached_property
     def _keys(self) -> dict[str, bool]:
         """Each key, and whether it is a histogram."""
         keys = {key: False for index, _, _ in self._tables for key in index}
-        if self._grad_norms:
-            keys[GRAD_NORM] = False
+        keys.update(dict.fromkeys(self._every_step, False))
         for sample in self.samples:
             keys.update(dict.fromkeys(sample.histograms, True))
         return keys

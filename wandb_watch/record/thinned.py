@@ -8,15 +8,24 @@ from pathlib import Path
 
 import numpy as np
 
-from .format import FRAME, HEADER, STEP_FIELDS, RecordError, decode
+from .format import FRAME, HEADER, LOSS_FIELD, STEP_FIELDS, RecordError, decode
 from .load import Segment, join, load, record_files
 from .record import Record
 
 KEPT = 240
 
-_PLAIN = np.dtype([("head", f"V{FRAME.size}"), ("step", "<i8"), ("grad_norm", "<f8"), ("skipped", "?")])
-_HEAD = re.escape(FRAME.pack(b"T", STEP_FIELDS.size, 0)[:-4])
-_STRETCH = re.compile(rb"(?:%s.{%d}\x00){1,4096}" % (_HEAD, 4 + STEP_FIELDS.size - 1), re.DOTALL)
+
+def _head(kind: bytes, size: int) -> bytes:
+    return FRAME.pack(kind, size, 0)[:-4]
+
+
+def _ordinary(with_loss: bool) -> tuple[np.dtype, re.Pattern[bytes]]:
+    """The frames of an ordinary step, and a pattern for many of them in a row."""
+    loss = re.escape(_head(b"V", LOSS_FIELD.size)) + b".{%d}" % (4 + LOSS_FIELD.size) if with_loss else b""
+    step = re.escape(_head(b"T", STEP_FIELDS.size)) + rb".{%d}\x00" % (4 + STEP_FIELDS.size - 1)
+    heads = FRAME.size + with_loss * (FRAME.size + LOSS_FIELD.size)
+    fields = [("heads", f"V{heads}"), ("step", "<i8"), ("grad_norm", "<f8"), ("skipped", "?")]
+    return np.dtype(fields), re.compile(b"(?:%s){1,4096}" % (loss + step), re.DOTALL)
 
 
 def load_thinned(path: Path) -> Record:
@@ -39,17 +48,18 @@ def load_thinned(path: Path) -> Record:
 
 def _thinned(data: bytes) -> bytes | None:
     at = len(HEADER)
+    plain, pattern = _ordinary(2 * data.count(_head(b"V", LOSS_FIELD.size)) > data.count(_head(b"T", STEP_FIELDS.size)))
     kept = [(0, at)]
     stretches: list[tuple[int, int]] = []
     while at + FRAME.size <= len(data):
-        stretch = _STRETCH.match(data, at)
+        stretch = pattern.match(data, at)
         end = stretch.end() if stretch else at + FRAME.size + FRAME.unpack_from(data, at)[1]
         (stretches if stretch else kept).append((at, end))
         at = end
-    frames = np.frombuffer(b"".join(data[start:end] for start, end in stretches), _PLAIN)
+    frames = np.frombuffer(b"".join(data[start:end] for start, end in stretches), plain)
     if len(frames) <= 4 * KEPT or (np.diff(frames["step"]) <= 0).any():
         return None
-    places = np.concatenate([np.arange(start, end, _PLAIN.itemsize) for start, end in stretches])
+    places = np.concatenate([np.arange(start, end, plain.itemsize) for start, end in stretches])
     peaks = {span[frames["grad_norm"][span].argmax()] for span in np.array_split(np.arange(len(frames)), KEPT)}
-    kept += [(places[i], places[i] + _PLAIN.itemsize) for i in {0, *peaks, len(frames) - 1}]
+    kept += [(places[i], places[i] + plain.itemsize) for i in {0, *peaks, len(frames) - 1}]
     return b"".join(data[start:end] for start, end in sorted(kept))

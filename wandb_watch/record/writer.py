@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..messages import Messages
-from .events import Event, Step
+from .events import Event, Facts, Step
 from .format import HEADER, SUFFIX, Encoder, RecordError, decode
 from .load import Segment, join, read_file, read_segment, record_files
 from .record import Record
@@ -51,7 +51,7 @@ class RecordWriter:
 
     def append(self, event: Event) -> None:
         self._add(self._encoder.event(event))
-        if not isinstance(event, Step) or time.monotonic() - self._flushed > _FLUSH_SECONDS:
+        if not isinstance(event, Step | Facts) or time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
 
     def continue_from(self, files: Iterable[Path]) -> None:

@@ -80,6 +80,23 @@ class Buffer:
         self.places[place] = None
         self.writes.append((place, result, field))
 
+    def write_numbers(self, place: Place, pieces: Sequence[Any], absent: float, divisor: Tensor | None = None) -> None:
+        """Merge a vector that is given number by number, on any devices. `absent` stands for None, and is neutral.
+
+        The values are divided by the square of `divisor`.
+        """
+        kinds = [None if p is None else "host" if type(p) is float else (p.device, p.dtype) for p in pieces]
+        for kind in filter(None, distinct := dict.fromkeys(kinds)):
+            vector: Any = pieces
+            if len(distinct) > 1:
+                filler = float(absent) if kind == "host" else pieces[kinds.index(kind)].new_full((), float(absent))
+                vector = [p if own == kind else filler for p, own in zip(pieces, kinds, strict=True)]
+            if kind == "host" and divisor is None:
+                self.write(place, tuple(vector))
+                continue
+            vector = torch.tensor(vector, dtype=torch.float64, device="cpu") if kind == "host" else torch.stack(vector)
+            self.write(place, [vector if divisor is None else vector / divisor.to(vector).square()])
+
     def write_whole(self, place: Place, values: np.ndarray) -> None:
         """Merge a value into each of the place's slots."""
         self.places[place] = None

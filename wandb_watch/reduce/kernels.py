@@ -70,7 +70,7 @@ def squares(tensors: Sequence[Tensor]) -> list[float]:
     found, single = [], torch.float32
     for x in tensors if native is not None else ():
         if not (
-            type(x) is Tensor and x.dtype is single and x.is_cpu and x.layout is torch.strided and x.is_contiguous()
+            type(x) in _PLAIN and x.dtype is single and x.is_cpu and x.layout is torch.strided and x.is_contiguous()
         ):
             return []
         if (address := x.data_ptr()) <= 4 * x.storage_offset() or address % 4:

@@ -7,7 +7,7 @@ over 5e7 elements. Without the compiled kernels, the CPU converts a block at a t
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +69,14 @@ def squares(tensors: Sequence[Tensor]) -> list[Any]:
         for i, value in zip(indices, pytorch.foreach_mul(norms, norms), strict=True):
             found[i] = value
     return found
+
+
+def named_squares(tensors: Mapping[str, Tensor], readable: Callable[[Tensor], Tensor | None]) -> dict[str, Any]:
+    """`squares` of the part of each tensor that is `readable`, if any is."""
+    if quick := kernels.squares(list(tensors.values())):  # most steps on a CPU take this short way
+        return dict(zip(tensors, quick, strict=True))
+    found = {name: own for name, x in tensors.items() if (own := readable(x)) is not None}
+    return dict(zip(found, squares(list(found.values())), strict=True))
 
 
 def sizes(tensors: Sequence[Tensor]) -> list[Result]:

@@ -72,5 +72,9 @@ FAILED = {on: Measurement(f"failure on {on}", on, {"failed": MAX}) for on in (*T
 # About the step itself. The first two hold each parameter's squared gradient norm.
 REPLICATED = Measurement("replicated norms", "step", {}, {"squares": SUM})
 SHARDED = Measurement("sharded norms", "step", {}, {"squares": SUM})
+LOSS = Measurement("loss", "step", {"sum": SUM})
+NOTES = {merge: Measurement(f"{merge.name} of notes", "step", {}, {"values": merge}) for merge in Merge}
+# The detail of a place is its group of ranks.
+REPLICAS = Measurement("replicas", "step", {}, {"fingerprints": MAX})
 SKIPPED = Measurement("skipped", "step", {"flag": MIN})
 SETTING = Measurement("setting", "step", {"largest": MAX})  # the site is the key, such as watch/lr

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -41,6 +42,16 @@ class Clock:
         self._missed: dict[str, int] = {}
         self.has_optimizer = False
         self.names = frozenset[str]()  # the watched parameters of the optimizer that is stepping
+
+    def groups_of(self, optimizer: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The groups of `optimizer`, numbered through all optimizers. One that replaces another takes its numbers."""
+        if optimizer is not None:
+            names = self._ours[optimizer]
+            others = itertools.takewhile(
+                lambda item: item[0] is not optimizer and item[1].isdisjoint(names), self._ours.items()
+            )
+            before = sum(len(other.param_groups) for other, _ in others)
+            yield from enumerate(optimizer.param_groups, before)
 
     def absent_from(self, stepped: set[str]) -> set[str]:
         """The parameters of the known optimizers that took no part in a step."""

@@ -28,7 +28,7 @@ _MANY = 4096  # writes, from which a pass's buffer may be worth folding
 
 
 class PassListener(Protocol):
-    def pass_starts(self, in_graph: bool) -> bool: ...
+    def pass_starts(self, site: ModuleSite, inputs: Any, trains: bool, in_graph: bool) -> bool: ...
 
     def pass_ends(self, of_root: bool) -> None: ...
 
@@ -143,34 +143,34 @@ class Forward:
         if what == "layer":
             self._layer(thread, site, values, grad, in_graph)  # type: ignore[arg-type]
         elif what == "call" or what == "enter":
-            self._enter(thread, site, values[0] if in_graph else main_input(*values), grad, in_graph)  # type: ignore
+            self._enter(thread, site, (values[:1], {}) if in_graph else values, grad, in_graph)  # type: ignore
         elif what == "return" or what == "leave":
             self._leave(thread, site, values[0], in_graph)  # type: ignore[arg-type]
         elif thread.stack and thread.current is not None:
             self._measurer.inside(thread.stack, what, values, number)
 
-    def _layer(self, thread: _Thread, site: ModuleSite, values: Sequence[Any], grad: bool, in_graph: bool) -> None:
+    def _layer(self, thread: _Thread, site: ModuleSite, values: Any, grad: bool, in_graph: bool) -> None:
         """A plain layer has run. Inside a pass, nothing need be put on the stack for it."""
         stack, current = thread.stack, thread.current
-        given, output = values if in_graph else (main_input(values[0], {}), main_output(values[1]))
+        args, output = (values[:1], values[1]) if in_graph else (values[0], main_output(values[1]))
         if not stack:
-            self._enter(thread, site, given, grad, in_graph)
+            self._enter(thread, site, (args, {}), grad, in_graph)
             self._leave(thread, site, values[1], in_graph)
         elif current is not None and output is not None:
             into = current.main if grad or _trains(grad) or not current.training else current.frozen
-            self._measurer.layer(Call(site, into, current.recent, stack[-1].child), given, output)
+            self._measurer.layer(Call(site, into, current.recent, stack[-1].child), main_input(args, {}), output)
             stack[-1].child = site
             if self._measurer.sees_gradients:
                 self._follow_gradient(site, output, in_graph)
             if len(into.writes) > _MANY:
                 into.shrink()
 
-    def _enter(self, thread: _Thread, site: ModuleSite, x: Tensor | None, grad: bool, in_graph: bool) -> None:
+    def _enter(self, thread: _Thread, site: ModuleSite, inputs: Any, grad: bool, in_graph: bool) -> None:
         stack = thread.stack
         if stack and stack[0].site is site and not in_graph and pytorch.calls_under_way(site.ref()) < 2:  # type: ignore
             self.end_calls()
         if not stack:
-            site = self._begin_pass(thread, site, grad, in_graph)
+            site = self._begin_pass(thread, site, inputs, grad, in_graph)
             if site not in self._attached:
                 self._leave_pass(thread)
                 return
@@ -178,6 +178,7 @@ class Forward:
         if current is None:
             stack.append(Call(site, None, None, None))  # type: ignore[arg-type]
             return
+        x = main_input(*inputs)
         into = current.main if _trains(grad) or not current.training else current.frozen
         stack.append(call := Call(site, into, current.recent, stack[-1].child if stack else None))
         if site.has_fast_path and thread.sees_functions and not in_graph:
@@ -187,8 +188,8 @@ class Forward:
         if x is not None:
             self._measurer.entered(call, x)
 
-    def _begin_pass(self, thread: _Thread, site: ModuleSite, grad: bool, in_graph: bool) -> ModuleSite:
-        measured = self._listener.pass_starts(in_graph)
+    def _begin_pass(self, thread: _Thread, site: ModuleSite, inputs: Any, grad: bool, in_graph: bool) -> ModuleSite:
+        measured = self._listener.pass_starts(site, inputs, _trains(grad), in_graph)
         thread.current = self._passes.begin(_trains(grad)) if measured else None
         with self._lock:
             if thread.current is not None and self._fresh and not in_graph:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._compat import pytorch
@@ -17,7 +16,7 @@ from ..model.tensors import local
 from ..reduce import kernels, moments
 from ..reduce.buffer import Buffer, on_host
 from ..reduce.slots import Slots
-from ..schema.measurements import REPLICATED, SHARDED, SKIPPED
+from ..schema.measurements import LOSS, REPLICATED, SHARDED, SKIPPED
 from .record import StepRecord
 
 _UNKNOWN = -1
@@ -37,25 +36,14 @@ class Reading:
         if self.details:
             into.merge(self.details, keep)
         pieces = [self.squares.get(site.name) if keep is None or keep(site.name) else None for site in parameters]
-        kinds: list[Any] = [
-            p is not None and (s.shards > 0, None if type(p) is float else p.device)
-            for s, p in zip(parameters, pieces, strict=True)
-        ]
-        for sharded, device in filter(None, distinct := dict.fromkeys(kinds)):
-            vector: Any = pieces
-            if len(distinct) > 1:
-                first: Any = pieces[kinds.index((sharded, device))]
-                zero = 0.0 if device is None else first.new_zeros(())
-                vector = [p if kind == (sharded, device) else zero for p, kind in zip(pieces, kinds, strict=True)]
-            if device is not None:
-                vector = torch.stack(vector)
-            if self.scale is not None:
-                vector = torch.tensor(vector, dtype=torch.float64, device="cpu") if device is None else vector
-                vector = vector / self.scale.to(vector).square()
-            into.write(
-                into.slots.place(SHARDED if sharded else REPLICATED, "", len(parameters)),
-                tuple(vector) if type(vector) is list else [vector],
+        any_shards = any(site.shards for site in parameters)
+        for of, sharded in ((REPLICATED, False), (SHARDED, True)) if any_shards else ((REPLICATED, None),):
+            own = (
+                pieces
+                if sharded is None
+                else [p if (s.shards > 0) == sharded else None for s, p in zip(parameters, pieces, strict=True)]
             )
+            into.write_numbers(into.slots.place(of, "", len(parameters)), own, 0.0, self.scale)
 
 
 def write_readings(used: list[tuple[Reading, Collection[str]]], record: StepRecord, absent: set[str]) -> None:
@@ -85,6 +73,7 @@ class Gradients:
         for of in (REPLICATED, SHARDED):  # in front of all statistics, so that the totals of other steps are short
             slots.place(of, "", len(sites.parameters))
         slots.place(SKIPPED)
+        slots.place(LOSS)
 
     def stamps(self) -> list[int]:
         """For each parameter, a number that changes when its gradient does, and is 0 while it has none."""

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._compat import pytorch
+from ..facts.loop import LoopFacts
 from ..hooks.loop import OptimizerStep
 from ..measure.base import ParameterMeasurer, Snapshot
 from ..model.sites import Sites
@@ -16,7 +17,7 @@ from ..record.keys import LOSS_SCALE, LR
 from ..reduce import kernels
 from ..reduce.buffer import Buffer
 from ..reduce.slots import Slots
-from ..schema.measurements import SETTING, SKIPPED
+from ..schema.measurements import LOSS, SETTING, SKIPPED
 from .clock import Clock
 from .gradients import Gradients, Reading, write_readings
 from .passes import Passes, Seen
@@ -49,6 +50,13 @@ class Owner:
         """Whether the next step to be counted is to be sampled, or the one that is `ahead` steps after it."""
         return True
 
+    def wants_facts(self, ahead: int, sampled: bool) -> bool:
+        """The same for the facts of the loop, which no owner gets unless it asks."""
+        return False
+
+    def stalled(self, facts: dict[str, Any]) -> None:
+        """Backward passes go by, and no step follows."""
+
     def confirms_sample(self, optimizer: Any, armed: bool) -> bool:
         """A step begins. Whether it is sampled, which it can only be if the hooks were `armed`."""
         return armed
@@ -73,6 +81,7 @@ class Machine:
         passes: Passes,
         gradients: Gradients,
         clock: Clock,
+        facts: LoopFacts,
         owner: Owner,
     ) -> None:
         self.phase = Phase.IDLE
@@ -83,7 +92,10 @@ class Machine:
         self.steps = 0
         self._sites, self._slots, self._measurer = sites, slots, measurer
         self._passes, self._gradients, self._clock, self._owner = passes, gradients, clock, owner
+        self._facts = facts
         self._seen = Seen(slots)
+        self._loss: Any = None  # summed over the backward passes since an optimizer last stepped
+        self.other_loss: Any = None  # that of `torch.autograd.grad`, for a step with no backward pass
         self._snapshot: Snapshot | None = None
         self._reading: Reading | None = None  # for the optimizer that is stepping
         self._used: list[tuple[Reading, Collection[str]]] = []  # by the optimizers of this step
@@ -100,7 +112,8 @@ class Machine:
         """Whether one optimizer has stepped, and another is still expected."""
         return self.record is not None and self._ended
 
-    def _read(self, stamps: list[int], scale: Tensor | None) -> None:
+    def _read(self, stamps: list[int], scale: Tensor | None, loss: Any) -> None:
+        self._loss = loss if self._loss is None else self._loss if loss is None else self._loss + loss
         self._passes.backward_ended()
         if self.reads:
             self._gradients.read_after_backward(stamps, self.armed, scale)
@@ -108,7 +121,7 @@ class Machine:
 
     def _discard(self) -> None:
         self._passes.forget_used()
-        self._gradients.reading = None
+        self._gradients.reading = self._loss = None
 
     def snapshot_early(self) -> None:
         """With no optimizer to announce the update, the weights must be copied before it may come."""
@@ -126,12 +139,19 @@ class Machine:
             self.finish()
         self.drop_early_snapshot()
         if self.record is None:
-            self.record = StepRecord(Buffer(self._slots), self._owner.confirms_sample(call.optimizer, self.armed))
+            self.record = self._new_record(call.optimizer)
+        if not skipped:
+            self._facts.step_starts(call, names)
         if not call.has_closure:  # a fused optimizer unscales in its kernel; any other gets unscaled gradients
             self._take_gradients(call, names, getattr(call.optimizer, "grad_scale", None))
         if self.record.sampled:
             self._snapshot = self._snapshot or self._measurer.snapshot(Buffer(self._slots))
             self._snapshot.remember(() if skipped else names)
+
+    def _new_record(self, optimizer: Any) -> StepRecord:
+        sampled = self._owner.confirms_sample(optimizer, self.armed)
+        checked = self._facts.on and self._owner.wants_facts(0, sampled)
+        return StepRecord(Buffer(self._slots), sampled, loop={} if checked else None)
 
     def _take_gradients(self, call: OptimizerStep, names: Collection[str], scale: Tensor | None = None) -> None:
         """Those that the latest backward pass left for `names`; failing that, what is on the parameters now."""
@@ -152,6 +172,7 @@ class Machine:
         try:
             self._take_gradients(call, names)
             self._note_settings(record, call, skipped)
+            self._facts.step_ends(call, names, record.loop, record.buffer)
         finally:  # the step counts, even if its measurements are lost
             reading, self._reading = self._reading, None
             self._used += [(reading, names)] if reading else []
@@ -175,11 +196,16 @@ class Machine:
         record.may_be_skipped = (skipped or fused) and (record.may_be_skipped or not self.waiting)
         if record.may_be_skipped:
             buffer.write(place(SKIPPED), [found_inf.reshape(()).clone()] if fused else (1.0,))  # type: ignore
-        if not record.sampled:
+        loss, self._loss, self.other_loss = self.other_loss if self._loss is None else self._loss, None, None
+        if loss is not None:
+            buffer.write(place(LOSS), (loss,) if type(loss) is float else [loss])
+        if not record.sampled and record.loop is None:
             return
-        for group in getattr(call.optimizer, "param_groups", ()):
+        for number, group in self._clock.groups_of(call.optimizer) if record.sampled else ():
             if (rate := group.get("lr")) is not None:
-                buffer.write(place(SETTING, LR), [kernels.number(rate) if isinstance(rate, Tensor) else float(rate)])
+                value = [kernels.number(rate) if isinstance(rate, Tensor) else float(rate)]
+                for key in (LR, f"{LR}/{number}"):
+                    buffer.write(place(SETTING, key), value)
         scale = pytorch.loss_scale_of(call.scaler) if call.scaler else getattr(self._reading, "scale", None)
         if scale is not None:
             buffer.write(place(SETTING, LOSS_SCALE), [scale.reshape(())])
@@ -194,7 +220,7 @@ class Machine:
         unsure, self._unsure = self._unsure, None
         if unsure is not None and inferred:
             self._send(unsure)
-        self.record = StepRecord(Buffer(self._slots), self._owner.confirms_sample(None, self.armed))
+        self.record = self._new_record(None)
         if self.record.sampled and self._snapshot is None:
             self._snapshot = self._measurer.snapshot(Buffer(self._slots))
         try:
@@ -239,9 +265,14 @@ class Machine:
                 record.buffer.merge(seen.best())
             absent = self._clock.absent_from(record.stepped)  # what is on these is left over from another step
             write_readings(used, record, absent)
+            if record.loop is not None:
+                read = {name for reading, _ in used for name in reading.squares}
+                record.loop["without_gradient"] = [s.name for s in record.parameters if read and s.name not in read]
+                record.loop["absent"] = list(absent)
+            self._facts.finish(record.loop, record.buffer, record.sampled)
             if record.sampled and snapshot is not None:
                 record.buffer.merge(snapshot.buffer)
-                record.facts = self._facts(
+                record.facts = self._passed_by(
                     record, {n for reading, _ in used for n in reading.squares}, absent, snapshot
                 )
         finally:
@@ -254,7 +285,9 @@ class Machine:
         self.steps += 1
         self._owner.receive(record)
 
-    def _facts(self, record: StepRecord, read: set[str], absent: set[str], snapshot: Snapshot) -> dict[str, list[str]]:
+    def _passed_by(
+        self, record: StepRecord, read: set[str], absent: set[str], snapshot: Snapshot
+    ) -> dict[str, list[str]]:
         """The parameters that this step passed by, other than the `absent`; and the estimated updates."""
         self._clock.note_missed(absent)
         facts = {"update_estimated": snapshot.estimated}

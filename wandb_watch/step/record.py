@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..model.sites import ParameterSite
 from ..reduce.buffer import Buffer
@@ -17,6 +18,7 @@ class StepRecord:
     parameters: list[ParameterSite] = field(default_factory=list)
     stepped: set[str] = field(default_factory=set)  # the parameters whose optimizer has stepped
     facts: dict[str, list[str]] = field(default_factory=dict)  # sites that share a property
+    loop: dict[str, Any] | None = None  # what the loop did, on a step that is checked
     counted: bool = True  # False for what was seen by a clock that never moved
     read_late: bool = False  # its gradients were read at the optimizer's step, and not at the end of backward
     may_be_skipped: bool = False  # the buffer has the flag

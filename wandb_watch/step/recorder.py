@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Collection
 from typing import Any
 
+from torch import Tensor
+
 from .._compat import pytorch
+from ..facts.loop import LoopFacts
 from ..hooks import loop
 from ..hooks.boundary import Boundary
 from ..hooks.loop import Backward, OptimizerStep
 from ..measure.base import ForwardMeasurer, ParameterMeasurer
 from ..messages import Messages
 from ..model import graph
+from ..model.plan import ModuleSite
 from ..model.sites import Sites
+from ..model.tensors import local
+from ..record.events import FIRST_STEPS
+from ..reduce import kernels
+from ..reduce.memory import single_dtype
 from ..reduce.slots import Slots
 from .by_hand import ByHand
 from .clock import Clock
@@ -22,7 +31,21 @@ from .gradients import Gradients
 from .machine import Event, Machine, Owner, Phase
 from .passes import Passes
 
+_ASKED = (8, 200)  # backward passes without a step, at which the rules are asked about it
 _STALLED = 500  # backward passes without a step before we ask why
+
+
+def _loss_of(call: Backward) -> Any:
+    """The unscaled value on which backward was called: a number if that takes no waiting, or else a tensor."""
+    held = [local(x) if isinstance(x, Tensor) and x.numel() == 1 else None for x in call.outputs]
+    if not held or any(x is None or x.is_complex() for x in held):
+        return None
+    loss, *more = (kernels.number(x.to(single_dtype(x))) for x in held if x is not None)
+    loss = sum(more, loss)
+    if call.scale is None:
+        return loss
+    scale = kernels.number(call.scale)
+    return loss / scale if type(scale) is not float or scale else math.nan
 
 
 class Recorder:
@@ -52,7 +75,8 @@ class Recorder:
         self._clock, self._by_hand = Clock(sites, messages), ByHand(sites)
         self._gradients = Gradients(sites, measurer, slots, messages)
         self._forward = Forward(activations or ForwardMeasurer(), passes, self, boundary, messages, trace)
-        self.machine = Machine(sites, slots, measurer, passes, self._gradients, self._clock, owner)
+        self._facts = LoopFacts(sites, slots)
+        self.machine = Machine(sites, slots, measurer, passes, self._gradients, self._clock, self._facts, owner)
         self._told = clock == "manual"  # the user says when a step is taken
         self._stale = False  # the models may have changed since they were last looked at
         self._armed_between = False  # perhaps after the step's forward pass
@@ -88,6 +112,7 @@ class Recorder:
         loop.stop_listening(self)
         try:
             self.run(self.notice_update)
+            self.run(self._report_stall, True)
             self.run(self.machine.handle, Event.CLOSE)
         finally:
             self.machine.phase = Phase.CLOSED
@@ -105,6 +130,8 @@ class Recorder:
         if machine.phase is Phase.IDLE and not on:
             machine.drop_early_snapshot()
         self._stale, self._armed_between = machine.armed, False
+        ahead, checked = int(machine.waiting), machine.record is not None and machine.record.loop is not None
+        self._facts.on = machine.reads and (checked or self._owner.wants_facts(ahead, machine.armed))
         self._forward.arm(machine.armed, roots=on and self._kind == "forward")
         if self._told and self._kind != "forward":
             machine.snapshot_early()
@@ -133,7 +160,7 @@ class Recorder:
 
     def _counted(self, event: Event, *args: Any) -> None:
         """Handle an event that may end a step."""
-        self._thread, self._call_back = threading.get_ident(), True
+        self._thread, self._call_back, self._backwards = threading.get_ident(), True, 0
         try:
             self._refresh()
             self._forward.end_calls()
@@ -150,20 +177,26 @@ class Recorder:
         self._stale = in_forward and self._sites.fully_sharded
         return changed
 
-    def pass_starts(self, in_graph: bool) -> bool:
+    def pass_starts(self, site: ModuleSite, inputs: Any, trains: bool, in_graph: bool) -> bool:
         """A watched module is called from outside. Whether its pass is part of a sample."""
         self._armed_between, self._thread = False, self._thread or threading.get_ident()
         self.notice_update()
         if self._stale and not in_graph:
             self._refresh(in_forward=True)
             self._owner.poll()
+        if self._facts.on and self._thread == threading.get_ident() and self.machine.phase is not Phase.SEARCHING:
+            self._facts.pass_starts(site, inputs, trains)
         return self.machine.armed and self.machine.phase is not Phase.SEARCHING
 
     def pass_ends(self, of_root: bool) -> None:
+        if self._facts.on:
+            self._facts.pass_ends()
         if self._kind == "forward" and of_root:
             self._counted(Event.UPDATED, None, False)
             self._owner.call_back()
-        elif self._kind == "optimizer" and not self._backwards and not self._sites.fully_sharded:
+        elif (
+            self._kind == "optimizer" and not (self._backwards or self.machine.steps) and not self._sites.fully_sharded
+        ):
             self.machine.snapshot_early()
 
     def hear(self, what: str, call: Any) -> None:
@@ -183,36 +216,52 @@ class Recorder:
             self._thread = threading.get_ident()
         self._forward.backward = call
         if not call.accumulates:
+            call.notes[self] = None
             return
         stamps = call.notes[self] = self._gradients.stamps()
         missed = self._armed_between or not self._forward.is_hooked  # the forward pass
         if (self.notice_update(stamps) or self._armed_between) and missed and self._forward.is_hooked:
             self.arm(too_late=True)
-        elif self._gradients.were_cleared(stamps, may_wait=machine.armed):
+        if cleared := self._gradients.were_cleared(stamps, may_wait=machine.armed):
             machine.handle(Event.CLEARED)
+        if machine.phase is not Phase.SEARCHING:
+            self._facts.backward_starts(call, cleared)
 
     def _backward_ends(self, call: Backward) -> None:
         if self._forward.backward is call:
             self._forward.backward = None
         if self not in call.notes:
             return
+        if not call.accumulates:
+            self.machine.other_loss = None if call.failed else _loss_of(call)
+            return
         changed, stamps = self._refresh(), self._gradients.stamps()
-        if stamps == call.notes[self] and not (changed or self._sites.foreign):
+        ours = stamps != call.notes[self] or changed or self._sites.foreign is not None
+        self._facts.backward_ends(ours and not call.failed)
+        if not ours:
             return
         if call.failed:
             self.machine.handle(Event.CLEARED)
             return
         self._backwards += 1
-        self.machine.handle(Event.BACKWARD, stamps, call.scale)
+        self.machine.handle(Event.BACKWARD, stamps, call.scale, _loss_of(call))
         if self._infers:
             self._by_hand.remember()
             if not self.machine.armed and not self._paused and self._owner.wants_sample(1):
                 self._forward.arm(True)  # the next forward pass may be the first of a sampled step
+        if self._backwards in _ASKED and self._facts.may_be_stalled:
+            self._report_stall()
         if self._backwards == _STALLED and not self.machine.steps and self._kind == "optimizer":
             self._messages.warn(
                 f"{_STALLED} backward passes have gone by, and nothing has updated the watched parameters. Check "
-                "that the optimizer was made from this model, and that its step is called."
+                "that the optimizer was made from this model; if you update them yourself, call watcher.step() "
+                "after each update."
             )
+
+    def _report_stall(self, closing: bool = False) -> None:
+        if self._backwards >= _ASKED[0] and self._kind == "optimizer" and not self._sites.foreign:
+            self._call_back = True
+            self._owner.stalled(self._facts.stall() | {"closing": closing})
 
     def _step_starts(self, call: OptimizerStep) -> None:
         if not self._sites.models:
@@ -220,6 +269,8 @@ class Recorder:
         elif self._clock.begin(call.optimizer):
             self._refresh()
             self.machine.handle(Event.STEP_STARTS, call, self._clock.names)
+        elif self.machine.steps < FIRST_STEPS:
+            self._facts.stranger_steps(call.optimizer)
 
     def _closure_ends(self, call: OptimizerStep) -> None:
         """Of LBFGS's evaluations, only the first is at the weights before the step."""

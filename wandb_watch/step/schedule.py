@@ -37,7 +37,8 @@ class Schedule:
         if not (self._is_spike(step.grad_norm) if self._finite else was_finite):
             return False
         cause = "spike" if self._finite else "non-finite"
-        if not sampled and self._judged - self._last_extra.get(cause, -self._gap) >= self._gap:
+        early = cause == "spike" and self._judged <= _LEAST_GAP  # the first steps add no samples
+        if not (sampled or early) and self._judged - self._last_extra.get(cause, -self._gap) >= self._gap:
             self._last_extra[cause] = self._judged
             self.extra = True
         return True

@@ -16,7 +16,7 @@ from ..record.record import Record
 from .difference import Difference, difference
 from .metric import GOALS, usual_goal
 from .reading import Reading
-from .settings import Margin, distances, margins, shown, swept_among, varying
+from .settings import Margin, blamed, distances, margins, shown, swept_among, varying
 from .summary import WORST, RunSummary
 
 if TYPE_CHECKING:
@@ -140,6 +140,7 @@ class Comparison:
         lines = [f"{len(self.runs)} run{'s' * (len(self.runs) > 1)}: {tally}."]
         if self.unreadable:
             lines[0] += f" {len(self.unreadable)} more could not be read."
+        lines += blamed(self.swept, self.runs)
         if self.best is None:
             why = "each failed or has no metric" if self.metric else "none has a W&B history with a metric"
             return [*lines, f"There is no best run: {why}."]

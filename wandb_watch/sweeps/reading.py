@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ..messages import Messages
+from ..record.keys import LOSS
 from ..record.record import Record
 from .local import Source, local_sources, record_source
 from .metric import find_metric, no_such_metric
@@ -45,6 +46,8 @@ class Reading:
             ours = tuple({statistic for run in self.runs for statistic in run.statistics})  # custom reducers too
             names = {name for run in self.runs if run.log for name in run.log.names() if not name.startswith(ours)}
             self.metric = self.metric or find_metric(names)
+            if self.metric is None and any(run.own_loss is not None for run in self.runs):
+                self.metric = LOSS
             for run in bar.track(self.runs, description="Reading the metric") if self.metric else ():
                 self._read_metric(run, str(self.metric))
         for where, problem in self.unreadable.items():
@@ -83,6 +86,8 @@ class Reading:
         try:
             if metric in WORST:
                 run.metric = run.worst.get(metric)
+            elif metric == LOSS:
+                run.metric = run.own_loss
             elif log is not None:
                 run.metric = log.last(metric)
                 if run.metric is not None and (curve := log.curve(metric)) is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -132,3 +133,28 @@ def margins(swept: Sequence[Setting], runs: Sequence[RunSummary], best: int) -> 
         elif not found:
             found["nearest"] = margin
     return list(found.values())
+
+
+def blamed(swept: Sequence[Setting], runs: Sequence[RunSummary]) -> list[str]:
+    """A sentence on the setting whose values part the failed runs from the healthy ones, and then their symptom."""
+    failed = [i for i, run in enumerate(runs) if run.failed and run.config]
+    safe = [i for i, run in enumerate(runs) if run.outcome == "safe" and run.config]
+    found: list[tuple[int, str]] = []
+    for setting in (setting for setting in swept if failed and safe and not setting.is_seed):
+        bad, good = ([setting.values[i] for i in each] for each in (failed, safe))
+        if len(set(bad)) == 1:
+            words, also = shown(bad[0]), good.count(bad[0])
+        elif all(map(_is_number, bad + good)) and (min(bad) > max(good) or max(bad) < min(good)):
+            words, also = f"{shown(min(bad))} or more" if min(bad) > max(good) else f"{shown(max(bad))} or less", 0
+        else:
+            continue
+        who = "The failed run has" if len(failed) == 1 else f"All {len(failed)} failed runs have"
+        rest = f"as {also} of the {len(safe)} healthy runs also do" if also else "and no healthy run does"
+        if 2 * also < len(safe):
+            found.append((also, f"{who} {setting.name} {words}, {rest}."))
+    least = min((also for also, _ in found), default=0)
+    lines = [text for also, text in found if also == least][:2]
+    symptoms = Counter(runs[i].first.kind for i in failed if runs[i].first)  # type: ignore[union-attr]
+    return (
+        [*lines, f"The first finding is most often {symptoms.most_common(1)[0][0]}."] if lines and symptoms else lines
+    )

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..charts.losses import our_steps
 from ..record.events import Finding, Sample
-from ..record.keys import FINDINGS, GRAD_NORM, OVERHEAD, OVERVIEW, STEP, parse_key, worst
+from ..record.keys import FINDINGS, GRAD_NORM, LOSS, OVERHEAD, OVERVIEW, STEP, parse_key, worst
 from ..record.record import Record
 
 WORST = tuple(key for key in OVERVIEW if key != OVERHEAD)
@@ -71,6 +71,7 @@ class RunSummary:
     layers: Layers | None = None
     statistics: set[str] = field(default_factory=set)
     metric: float | None = None
+    own_loss: float | None = None  # the last that the watcher saw
 
     @property
     def healthy(self) -> bool | None:
@@ -107,6 +108,10 @@ class RunSummary:
             curves[GRAD_NORM] = Curve(norms.index.to_numpy(), norms.to_numpy(float))
         self.worst = {key: float(curve.values.max()) for key, curve in curves.items() if len(curve.steps)}
         self.curves = {key: curves[key].thinned() for key in self.worst}
+        if LOSS in record:
+            losses = record[LOSS]
+            self.curves[LOSS] = Curve(losses.index.to_numpy(), losses.to_numpy(float)).thinned()
+            self.own_loss = float(losses.iloc[-1])
         self.statistics = {key.partition("/")[0] + "/" for key in record}
         self.layers = _layers(record, cells)
         self._count_findings(sum(finding.serious for finding in record.findings))

@@ -1,4 +1,4 @@
-"""Gradients that jump, fade or never come."""
+"""Gradients that jump or fade."""
 
 from __future__ import annotations
 
@@ -9,76 +9,50 @@ from collections.abc import Iterator, Mapping
 
 from ...messages import some
 from ...record.events import Finding, Step
-from ...record.keys import GRAD_NORM, ROOT, block_of, is_within, make_key, parent_of
+from ...record.keys import GRAD_NORM, ROOT, make_key
 from ..evidence import Streaks, finite, holder, in_execution_order, matrices
 from ..rule import Rule
-from ..spikes import SIGMAS, WINDOW, NormHistory
+from ..spikes import SIGMAS, NormHistory
 from ..view import View
 
 
 class GradientSpike(Rule):
+    """Every spike is a finding. It is a warning if it is large and is the first, much worse, or long after the last."""
+
     kind = "grad_spike"
     remedy = "inspect that step's batch, and clip gradients."
     threshold = SIGMAS
+    recurs = True
+    _ECHO, _LONG = 16, 1000  # steps
 
     def __init__(self) -> None:
         self._history = NormHistory()
-        self._quiet_until = 0
+        self._last = self._told = (-math.inf, 0.0)  # the step and the norm
 
     def on_step(self, step: Step) -> Iterator[Finding]:
-        if step.skipped or not math.isfinite(step.grad_norm):
+        norm = step.grad_norm
+        if step.skipped or not math.isfinite(norm) or not self._history.is_spike(norm, self.threshold):
             return
-        if self._history.is_spike(step.grad_norm, self.threshold) and step.step >= self._quiet_until:
-            self._quiet_until = step.step + WINDOW  # what follows a spike is its echo
-            usual = self._history.quantile(0.5)
-            carriers = _most_of(step.carriers or {}, step.grad_norm)
-            text = f"The gradient norm is {step.grad_norm:.3g}, {step.grad_norm / usual:.3g} times its recent median."
-            text += f" Most of it is in {some(carriers)}." if carriers else ""
-            site = holder(carriers) if carriers else ROOT
-            yield self.finding(site, step.step, text, key=GRAD_NORM, median=usual, carriers=dict(step.carriers or {}))
+        (last, height), self._last = self._last, (step.step, norm)
+        if step.step - last <= self._ECHO and norm < 3 * height:  # the same spike goes on
+            self._last = (step.step, max(height, norm))
+            return
+        usual = self._history.quantile(0.5)
+        news = step.step - self._told[0] >= self._LONG or (norm > 5 * self._told[1] and step.step - last > self._ECHO)
+        # An odd batch of real text gives up to ten times the median, and does no harm.
+        severity = "warning" if news and norm > 1.25 * self.threshold * usual else "info"
+        self._told = (step.step, norm) if severity == "warning" else self._told
+        carriers = _most_of(step.carriers or {}, norm)
+        text = f"The gradient norm is {norm:.3g}, {norm / usual:.3g} times its recent median."
+        text += f" Most of it is in {some(carriers)}." if carriers else ""
+        site, all_carriers = holder(carriers) if carriers else ROOT, dict(step.carriers or {})
+        yield self.finding(site, step.step, text, severity, key=GRAD_NORM, median=usual, carriers=all_carriers)
 
 
 def _most_of(norms: Mapping[str, float], total: float) -> list[str]:
     """The fewest parameters that carry two thirds of the squared norm, if those that were kept do."""
     carried = itertools.accumulate((norm / total) ** 2 for norm in norms.values())
     return list(norms)[: next((count for count, part in enumerate(carried, 1) if part > 2 / 3), 0)]
-
-
-class NotUpdating(Rule):
-    kind = "not_updating"
-    remedy = "add them to the optimizer or find the detach(); if they are meant to stay, set requires_grad=False."
-
-    def __init__(self) -> None:
-        self._forgotten: Streaks[str] = Streaks()
-        self._cut_off: Streaks[str] = Streaks()
-        self._norms: dict[str, float | None] = {}
-
-    def on_sample(self, sample: View) -> Iterator[Finding]:
-        if sample.skipped:
-            return
-        no_optimizer, no_gradient = (sample.facts.get(fact, []) for fact in ("no_optimizer", "no_gradient"))
-        # With neither a gradient nor an optimizer, it is set aside on purpose, like a target network.
-        aside = set(no_optimizer) & set(no_gradient)
-        if names := self._forgotten.update(sample.step, [name for name in no_optimizer if name not in aside]):
-            text = f"{_count(names)} gradients, but no optimizer holds them: {some(names)}."
-            yield self.finding(holder(names), sample.step, text, key=make_key("grad_norm", names[0]), count=len(names))
-        # A module that did not run, like an expert without tokens, is not cut off.
-        ran = sample.sites("activ")
-        norms = {n: sample.sites("weight_norm").get(n) for n in no_gradient if n not in aside and parent_of(n) in ran}
-        # Nor is one that has moved since the last sample: it gets its gradients on other steps.
-        cut_off = [name for name, norm in norms.items() if self._norms.get(name, norm) == norm]
-        self._norms = norms
-        if names := in_execution_order(sample, self._cut_off.update(sample.step, cut_off)):
-            block = block_of(names[-1])
-            inside = [name for name in names if block and is_within(name, block.name)]
-            last = holder(inside or names[-1:])
-            text = f"{_count(names)} no gradient, though in use: {some(names)}. The last of them are in {last}."
-            key = make_key("weight_norm", names[-1])
-            yield self.finding(holder(names), sample.step, text, key=key, count=len(names), last=last)
-
-
-def _count(names: list[str]) -> str:
-    return f"{len(names)} parameters get" if len(names) > 1 else "1 parameter gets"
 
 
 class GradientVanishing(Rule):

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ...record.events import Finding, Step
-from ...record.keys import GRAD_NORM, ROOT, make_key, parent_of, parse_key
+from ...record.events import Facts, Finding, Step
+from ...record.keys import GRAD_NORM, LOSS, ROOT, make_key, parent_of, parse_key
 from ..evidence import Streaks, finite, holder, in_execution_order, matrices, share, typical
 from ..rule import Rule
 from ..view import View
 
 _SQUARE_OVERFLOWS = 1e19  # in float32 and bfloat16
+_BAD_BATCH = "The batch that it was given is not finite."
+_IN_THE_LOSS = "look at the loss and its targets"
+_AT_ONCE = "No layer stood out"
+# The remedies of cases in which precision is not to blame, by words of their messages.
+_REMEDIES = {
+    _BAD_BATCH: "find the NaN or infinity in the data, or the division or logarithm in its preparation.",
+    _IN_THE_LOSS: "look for NaN in the targets, and for a logarithm, root or division in the loss that can meet 0.",
+    _AT_ONCE: "look for NaN in that batch's inputs and targets, and for a logarithm, root or division that can meet 0.",
+}
 
 
 def _broken(sample: View, statistic: str) -> list[str]:
@@ -30,12 +40,35 @@ class NonFinite(Rule):
     def __init__(self) -> None:
         self._first_bad: Step | None = None
         self._skipped = 0
+        self._bad_batch: int | None = None  # a step whose input was not finite
+        self._unbounded: set[str] = set()
         self._start: dict[str, float] = {}
         self._last_good: View | None = None
         self._masks: set[str] = set()  # sites that return -inf in healthy steps
         self._masked: set[str] = set()  # and those that are given it
 
+    def on_facts(self, facts: Facts) -> Iterator[Finding]:
+        """A buffer that is not finite from the start is a mask, or the range of an observer."""
+        ends = [(facts["input"] or {}).get(end, 0) for end in ("low", "high")]
+        if facts["first_layers_finite"] is False or not all(map(math.isfinite, ends)):
+            self._bad_batch = facts.step if self._first_bad is None else self._bad_batch
+        broken = facts["broken_buffers"] or []
+        if facts["steps_seen"] == 1:
+            self._unbounded = {name for name in broken if "running_" not in name}
+        sound = (facts["gradient"] or {}).get("left", math.inf) < math.inf
+        if sound and (names := [name for name in broken if name not in self._unbounded]):
+            text = f"Its buffer {names[0].rpartition('.')[2]} is not finite, so in eval mode neither is its output."
+            text += " A step that the scaler skips still updates buffers." if facts["loss_scale"] else ""
+            remedy = "reset that buffer or load a checkpoint, and keep the layer's input from overflowing."
+            yield replace(self.finding(parent_of(names[0]), facts.step, text, key="watch/nonfinite"), remedy=remedy)
+
     def on_step(self, step: Step) -> Iterator[Finding]:
+        if step.loss is not None and not (step.skipped or math.isfinite(step.loss)) and math.isfinite(step.grad_norm):
+            text, remedy = "The loss is not finite, though the gradients are.", "look for a term that has no gradient."
+            if step.grad_norm == 0:
+                text = "The loss is not finite and every gradient is 0, as when all the labels of a batch are ignored."
+                remedy = "check the labels against ignore_index, and any mask that the loss is divided by."
+            yield replace(self.finding(ROOT, step.step, text, key=LOSS), remedy=remedy)
         self._skipped = self._skipped + 1 if step.skipped else 0
         if not step.skipped and not math.isfinite(step.grad_norm):
             self._first_bad = self._first_bad or step
@@ -71,7 +104,8 @@ class NonFinite(Rule):
             yield self._too_late(self._first_bad, self._first_bad.step)
 
     def _critical(self, site: str, step: int, text: str, key: str) -> Finding:
-        return self.finding(site, step, text, "critical", key=key)
+        found = self.finding(site, step, text, "critical", key=key)
+        return next((replace(found, remedy=remedy) for words, remedy in _REMEDIES.items() if words in text), found)
 
     def _in_forward(self, sample: View, weights: list[str], harmless: bool) -> Finding:
         site, text, key = ROOT, "Its output is not finite.", "watch/nonfinite"
@@ -81,7 +115,7 @@ class NonFinite(Rule):
                 site = parent_of(found.site)
                 text = f"An operation of its own, before {found.site}, gives a value that is not finite."
                 if found.site.endswith(ROOT):
-                    site, text = found.site, "The batch that it was given is not finite."
+                    site, text = found.site, _BAD_BATCH
                 break
             if found.statistic == "activ_absmax" and not math.isfinite(value) and found.site not in self._masks:
                 site, key = found.site, make_key("activ_absmax", found.site)
@@ -93,7 +127,9 @@ class NonFinite(Rule):
         while site != ROOT and site not in sample.sites("activ"):
             site = parent_of(site)  # a list of blocks runs no code
         if harmless:
-            return self.finding(site, sample.step, f"{text} The gradients are still finite.", key=key)
+            return replace(
+                self._critical(site, sample.step, f"{text} The gradients are still finite.", key), severity="warning"
+            )
         return self._critical(site, sample.step, text, key)
 
     def _in_backward(self, sample: View) -> Finding:
@@ -104,7 +140,7 @@ class NonFinite(Rule):
             text = f"Its output has grown to {top:.2g}, and the gradients that follow from such values overflow."
             return self._critical(site, sample.step, text, make_key("activ_absmax", site))
         if not broken or len(broken) == len(sample.sites("grad_absmax")):
-            text = "The activations are finite and no gradient is, so look at the loss and its targets."
+            text = f"The activations are finite and no gradient is, so {_IN_THE_LOSS}."
             return self._critical(ROOT, sample.step, text, GRAD_NORM)
         text = (
             f"The activations are finite, but the gradients of {len(broken)} parameters are not. "
@@ -130,10 +166,12 @@ class NonFinite(Rule):
                     site,
                     f"By step {sample.step} the largest output of {site} had gone from {start:.3g} to {top:.3g}.",
                 )
-        return ROOT, f"No layer stood out at step {sample.step}, so look at that batch and at the loss."
+        return ROOT, f"{_AT_ONCE} at step {sample.step}, so look at that batch and at the loss."
 
     def _too_late(self, first_bad: Step | None, step: int) -> Finding:
         site, evidence = self._suspect()
+        if first_bad is not None and first_bad.step == self._bad_batch:
+            return self._critical(ROOT, first_bad.step, _BAD_BATCH, GRAD_NORM)
         if first_bad is None:
             text = "The weights stopped being finite before this step, so the origin can no longer be seen."
             return self._critical(site, step, f"{text} {evidence}", "watch/nonfinite")

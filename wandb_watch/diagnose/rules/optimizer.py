@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterator
 
-from ...record.events import Finding, Step
+from ...record.events import FIRST_STEPS, Facts, Finding, Step
 from ...record.keys import GRAD_NORM, make_key, parent_of
 from ..evidence import Growths, Streaks, finite, holder, matrices, peer_medians, share, typical
 from ..rule import Rule
@@ -24,8 +25,24 @@ class UpdateTooLarge(Rule):
         self._start: dict[str, float] = {}
         self._rewritten: dict[str, float] = {}  # the ratios of steps that replaced most of a weight
         self._streaks: Streaks[str] = Streaks()
+        self._first: tuple[str, float, str] | None = None  # a weight, its ratio and a site, if step one rewrote most
+        self._first_norm = math.inf
+
+    def on_facts(self, facts: Facts) -> Iterator[Finding]:
+        """The second sample may be far off, and the first steps already show the weights growing."""
+        if facts["steps_seen"] == 1 and facts["weights"]:
+            self._first_norm = facts["weights"][0]
+        if self._first and facts["weights"] and facts["steps_seen"] <= FIRST_STEPS:
+            (name, ratio, site), growth = self._first, facts["weights"][1] / self._first_norm
+            if growth > 2.5:
+                text = (
+                    f"One step changed a typical weight by {ratio:.0%} of its norm, and the weights have grown "
+                    f"{growth:.2g}-fold."
+                )
+                yield self.finding(site, facts.step, text, key=make_key("update_ratio", name), ratio=ratio)
 
     def on_sample(self, sample: View) -> Iterator[Finding]:
+        first = not self._start
         norms, sizes = finite(sample.sites("weight_norm")), matrices(sample)
         for name, norm in norms.items():
             self._start.setdefault(name, norm)
@@ -44,6 +61,8 @@ class UpdateTooLarge(Rule):
                 text = f"Steps keep changing the weights by about {ratio:.0%} of their norm; 1% or less is usual."
                 yield self.finding(holder(lasting), sample.step, text, key=make_key("update_ratio", name), ratio=ratio)
         self._rewritten.update({name: ratio for name, ratio in ratios.items() if ratio > 6 * self.threshold})
+        if first and share(self._rewritten, ratios, sizes) > 0.5:
+            self._first = (*typical(ratios, self._rewritten), holder(self._rewritten))
 
 
 class StaleSecondMoment(Rule):

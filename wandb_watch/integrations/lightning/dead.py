@@ -12,7 +12,7 @@ from ...distributed.peers import Peers
 from ...messages import Messages
 from ...model.sites import Sites
 from ...options import Options, whole_number
-from ...record.events import Sample, Step
+from ...record.events import Facts, Sample, Step
 from ...sampler import Sampler, Sink, meter_for
 from .base import Callback
 from .loggers import log_scalars
@@ -25,7 +25,7 @@ class _Sink(Sink):
         self._trainer = trainer
         self._messages = messages
 
-    def receive(self, event: Sample | Step) -> None:
+    def receive(self, event: Sample | Step | Facts) -> None:
         if not isinstance(event, Sample) or event.skipped:
             return
         dead = {key: value for key, value in event.values.items() if key.startswith("dead_neurons/")}

@@ -232,6 +232,49 @@ def fsdp_of_one_unit():
     return fitted(model, watch(model, 2), micro=2)
 
 
+def ddp_bypassed():
+    model = DDP(mlp())
+    watcher = watch(model.module, 100)
+    train(model, 3, lambda m, step: m.module(rows(step)[share()]).square().mean())
+    return watcher
+
+
+def flip_a_bit(model, step):
+    if (dist.get_rank(), step) == (dist.get_world_size() - 1, 2):
+        weight = model.get_parameter("head.weight").data
+        getattr(weight, "_local_tensor", weight).view(torch.int32)[0, 3] ^= 1
+
+
+def flipped_bit(wrap=DDP):
+    model = loops.build()
+    watcher, call = watch(model, 2), wrap(model)
+    loss = lambda m, step: loops.next_token_loss(call, loops.tokens(step, 16)[share()])  # noqa: E731
+    train(model, 7, loss, torch.optim.SGD(model.parameters(), 1e-5), lambda step: flip_a_bit(model, step))
+    return watcher
+
+
+def flipped_bit_hsdp():
+    return flipped_bit(lambda m: shard(m, init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))))
+
+
+def same_batch(wrap=DDP):
+    model = wrap(loops.build())
+    return fitted(model, watch(model, 2), share=slice(None))
+
+
+def same_batch_sharded():
+    return same_batch(shard)
+
+
+def local_sgd():
+    from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as hooks
+
+    model = DDP(loops.build())
+    alone, _ = dist.new_subgroups(1)
+    model.register_comm_hook(hooks.PostLocalSGDState(None, alone, 0), hooks.post_localSGD_hook)
+    return fitted(model, watch(model, 2))
+
+
 def fsdp1():
     require_fsdp_on_cpu()
     model = FullyShardedDataParallel(loops.build(), device_id=torch.device("cpu"))

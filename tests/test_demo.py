@@ -16,6 +16,8 @@ def test_demo_finds_the_planted_fault_and_nothing_in_the_healthy_run(tmp_path):
     first = next(finding for finding in records["planted-fault"].findings if finding.serious)
     assert (first.kind, first.evidence["key"]) == ("attention_logit_growth", "attn_max_logit/blocks.1.attn/2")
     assert "attention_logit_growth at blocks.1.attn" in result.output
+    assert [finding.kind for finding in records["mistake"].findings] == ["not_updating"]
+    assert "zero_grad() runs between backward() at train.py:" in result.output
     assert "out/report.html" in result.output
     assert "attention_logit_growth at <code>blocks.1.attn</code>" in (tmp_path / "out/report.html").read_text()
 

@@ -22,7 +22,7 @@ from .test_released import assert_as_released
 ON_TWO = (
     "ddp ddp_compiled fsdp zero tensor_parallel skipped_expert rank_0_only rank_0_only_sharded one_rank_stops "
     "one_reducer_fails spike stages averaged_by_hand averaged_by_hand_under_a_scaler sharded_scaler "
-    "fsdp_of_one_unit fsdp1 accelerate"
+    "fsdp_of_one_unit ddp_bypassed flipped_bit same_batch same_batch_sharded local_sgd fsdp1 accelerate"
 )
 
 
@@ -64,13 +64,13 @@ def two(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four(tmp_path_factory):
-    return Job(tmp_path_factory.mktemp("four"), 4, "ddp hsdp tensor_parallel")
+    return Job(tmp_path_factory.mktemp("four"), 4, "ddp hsdp tensor_parallel flipped_bit flipped_bit_hsdp")
 
 
 def assert_merged(result, expected, **how):
     assert_same_record(result.record, expected, **how)
     assert list(result.record["watch/grad_norm"]) == pytest.approx(list(expected["watch/grad_norm"]), rel=1e-4)
-    assert result.record.settings["scope"].startswith("all")
+    assert result.record.settings["scope"].startswith("all") and not result.record.findings
 
 
 def test_every_process_ends_cleanly(two, four):
@@ -166,6 +166,30 @@ def test_gradients_averaged_by_hand_are_never_reported_unaveraged(two, scenario)
     for key, steps in (("grad_norm/0.weight", [2, 4]), ("watch/grad_norm", [2, 3, 4]), ("activ/0", [0, 2, 4])):
         assert dict(result.record[key]) == pytest.approx(dict(expected.record[key][steps]), rel=1e-5)
     assert len(result.said("gradients differ")) == 1
+
+
+def test_a_wrapper_that_is_bypassed_is_named_on_the_first_step(two):
+    for rank in (0, 1):
+        (finding,) = two("ddp_bypassed", rank).record.findings
+        assert (finding.kind, finding.step) == ("replicas_diverged", 0) and ".module" in finding.remedy
+
+
+def test_one_flipped_bit_names_the_parameter_and_the_rank(two, four):
+    for result, rank in ((two("flipped_bit"), 1), (four("flipped_bit"), 3), (four("flipped_bit_hsdp"), 3)):
+        (finding,) = result.record.findings
+        assert (finding.kind, finding.site, finding.step) == ("replicas_diverged", "head.weight", 4)
+        assert finding.evidence["ranks"] == [rank] and "more parameters" not in finding.message
+        assert wandb_watch.find_problems(result.record) == [finding]
+
+
+@pytest.mark.parametrize("scenario", ["same_batch", "same_batch_sharded"])
+def test_ranks_that_train_on_the_same_batch(two, scenario):
+    assert [(f.kind, f.severity, f.step) for f in two(scenario).record.findings] == [("repeated_data", "warning", 0)]
+
+
+@pytest.mark.parametrize("scenario", ["local_sgd", "stages", "averaged_by_hand"])
+def test_only_what_a_wrapper_promises_is_compared(two, scenario):
+    assert two(scenario).record.findings == []
 
 
 def test_fsdp1_keeps_its_activations_only(two):

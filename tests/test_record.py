@@ -50,7 +50,7 @@ def test_a_record_cut_anywhere_loads_up_to_the_cut(file):
 
 def test_a_damaged_record_says_where_and_keeps_what_is_before(file):
     data = bytearray(file.read_bytes())
-    data[-100] ^= 1
+    data[-1000] ^= 1  # in the last sample
     file.write_bytes(data)
     with pytest.warns(WatchWarning, match=r"damaged at byte \d+.*up to step 4"):
         assert wandb_watch.load(file).steps == [0, 2]

@@ -17,7 +17,7 @@ from .common import BadInput
 @click.option("--online", is_flag=True, help="Log to your W&B account. You must be logged in already.")
 @click.option("--sweep", is_flag=True, help="Run a small learning-rate sweep instead, and write its page.")
 def demo(steps: int, folder: Path, online: bool, sweep: bool) -> None:
-    """Train a small GPT with one watch() line, healthy and then with a planted fault, and write the report."""
+    """Train a small GPT with one watch() line, healthy, then with a fault and a mistake; write the report."""
     import torch
     import wandb
 

@@ -31,5 +31,8 @@ def show_demo(steps: int, folder: Path, online: bool) -> None:
     print(f"\nAgain, with a fault: from step {start}, head 2 of blocks.1 has its q and k weights grow by 2% a step.")
     faulty = load(run_with_progress("planted-fault", config, folder, online, growing_head(start)))
     print_findings(faulty)
+    print("\nAgain, for ten steps, with a mistake in the loop: the gradients are cleared too late.")
+    mistaken = {**config, "steps": min(steps, 10), "clears_too_late": True}
+    print_findings(load(run_with_progress("mistake", mistaken, folder, online)))
     page = report(faulty, folder / "report.html")
     print(f"\nThe runs are in {folder / 'wandb'}. Open the report in a browser: {page.path}")

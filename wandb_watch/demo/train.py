@@ -52,6 +52,8 @@ def train(run: Any, advance: Callable[[float], None], meddle: Meddle | None = No
             loss = next_token_loss(model, batch)
             optimizer.zero_grad()
             loss.backward()
+            if config.get("clears_too_late"):
+                optimizer.zero_grad()
             optimizer.step()
             warm_up.step()
             run.log({"loss": loss.item()})

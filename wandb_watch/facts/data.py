@@ -25,7 +25,7 @@ def note_sums(notes: Notes, name: str, inputs: Sequence[Tensor]) -> None:
         sums.append(some.dot(torch.arange(1, len(some) + 1, device=x.device, dtype=some.dtype).sqrt_()))
     notes.numbers(name, sums)
     if all(x.is_floating_point() and x.ndim > 1 and len(x) > 3 for x in inputs[:_INPUTS]):
-        notes.numbers("rows_differ", [(x[:1] != x[1:]).any().float() for x in inputs[:_INPUTS]])
+        notes.numbers(f"{name} rows", [(x[:1] != x[1:]).any().float() for x in inputs[:_INPUTS]])
 
 
 def note_batch(notes: Notes, inputs: Sequence[Tensor]) -> None:
@@ -62,8 +62,8 @@ def describe(values: dict[str, Any], numbers: dict[str, np.ndarray]) -> None:
         values["first_layers_finite"] = bool(np.isfinite(numbers["first_layers"]).all())
     if "input" in numbers:
         values["input"] |= dict(zip(("low", "high"), numbers["input"].tolist(), strict=True))
-    if "rows_differ" in numbers:
-        values["rows_alike"] = not numbers["rows_differ"].any()
+    if (differ := numbers.get("batch rows" if "batch" in numbers else "first_layers rows")) is not None:
+        values["rows_alike"] = not differ.any()
     if "labels" in numbers:
         values["labels"] |= dict(zip(("low", "high"), numbers["labels"].tolist(), strict=True))
     if "label_offsets" in numbers:

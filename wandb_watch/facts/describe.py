@@ -16,6 +16,9 @@ from .notes import arrived
 class Describer:
     def __init__(self) -> None:
         self._last: dict[str, float] = {}  # each weight's squared norm at the start of the last checked step
+        self._uncleared: set[str] = set()  # those that were stepped, and have had a gradient ever since
+        self._ever_absent: set[str] = set()
+        self._seen = 0
 
     def describe(
         self,
@@ -52,9 +55,18 @@ class Describer:
         trainable = np.array([site.chosen for site in parameters]) & (before != -np.inf)
         held = np.array([name in stepped for name in names]) & (before != -np.inf) & (after != -np.inf)
         last, self._last = self._last, dict(zip(names, before.tolist(), strict=True))
-        still = np.array([last.get(name, now) == now for name, now in self._last.items()])
+        still = np.array([last.get(name, now) in (now, -math.inf) for name, now in self._last.items()])
         without, absent = (set(values.pop(fact, ())) for fact in ("without_gradient", "absent"))
         read = np.array([name not in without and name not in absent for name in names])
+
+        # An optimizer that steps less often than the others rightly keeps its gradients in between.
+        uncleared = self._uncleared if values["steps_seen"] == self._seen + 1 else set(names) - self._ever_absent
+        uncleared = uncleared & {names[i] for i in np.flatnonzero(vectors.get("carried", np.zeros(1)) > 0)}
+        self._uncleared, self._seen, self._ever_absent = (
+            uncleared | stepped,
+            values["steps_seen"],
+            self._ever_absent | absent,
+        )
 
         def listed(chosen: np.ndarray) -> list[str]:
             return [names[i] for i in np.flatnonzero(chosen & trainable)]
@@ -67,7 +79,7 @@ class Describer:
             "moved": bool((before != after)[held].any()),
             "put_back": bool(last) and bool(still[held].all()),
             "broken_weights": listed(held & np.isfinite(before) & ~np.isfinite(after)),
-            "uncleared": listed(held & (vectors["carried"] > 0)) if "carried" in vectors else [],
+            "uncleared": listed(held & np.array([name in uncleared for name in names])),
             "moved_between": "between" in vectors and bool((vectors["between"] != before).any()),
         }
         if "row_spreads" in vectors:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ..hooks.loop import Backward, OptimizerStep
 from ..model import graph
@@ -30,7 +31,7 @@ from .replicas import Replicas
 from .state import State
 
 _LIBRARIES = tuple(os.path.dirname(each) + os.sep for each in (os.path.dirname(__file__), torch.__file__))
-_SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps", "maximize", "decoupled_weight_decay")
+_SETTINGS = ("lr", "initial_lr", "weight_decay", "momentum", "betas", "eps", "maximize", "decoupled_weight_decay")
 _GROUPS = 8  # of an optimizer, whose settings are kept
 
 
@@ -76,6 +77,8 @@ class LoopFacts:
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._rebuilt = self._slow_for = self._zero_for = 0
         self._peak_rate = 0.0
+        self._misdirected = False
+        self._graphs: list[Any] = []  # for each of the first steps, a weak reference that dies with its graph
         self._rate: float | None = None  # the largest of the step under way
         self._moved_norm: str | None = None
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -136,6 +139,7 @@ class LoopFacts:
             if graph.reuses_casts(call.outputs, self.steps):
                 self._pending["values"]["stale_casts"] = True
             self._pending["inputs"] = graph.inputs(call.outputs) if self.steps < FIRST_STEPS else []
+            self._graphs += [graph.lifetime(call.outputs)] if len(self._graphs) < FIRST_STEPS else []
             self._pending["labels"] = graph.labels(call.outputs)
 
     def _walk(self, call: Backward) -> None:
@@ -180,7 +184,13 @@ class LoopFacts:
             self._notes.values["new_parameters"] = [len(new)]
 
     def stranger_steps(self, optimizer: Any) -> None:
-        self._strangers.add(optimizer)
+        """One that has nothing to step with, or parameters just like ours, was most likely meant for ours."""
+        if optimizer not in self._strangers:
+            self._strangers.add(optimizer)
+            theirs = [p for group in optimizer.param_groups for p in group["params"]]
+            ours = [p for p in self._sites.tensors() if p is not None and p.requires_grad and not is_lazy(p)]
+            alike = sorted(p.shape for p in theirs) == sorted(p.shape for p in ours)
+            self._misdirected |= alike or all(p.grad is None for p in theirs)
 
     def step_starts(self, call: OptimizerStep, names: Collection[str]) -> None:
         if self.on and not call.has_closure:
@@ -188,7 +198,7 @@ class LoopFacts:
 
     def _note_given(self, call: OptimizerStep, names: Collection[str], scale: Tensor | None) -> None:
         notes, parameters = self._notes, self._sites.parameters
-        notes.by_parameter("given", parameters, self._squares(names, gradients=True))
+        notes.by_parameter("given", parameters, dict.fromkeys(names, 0.0) | self._squares(names, gradients=True))
         if scale is not None:
             notes.numbers("given_scale", [scale.reshape(()).clone()])
         if "backward_line" not in notes.values and not call.has_closure:
@@ -249,14 +259,13 @@ class LoopFacts:
             self._state.note_buffers(notes)
         if self.steps == FIRST_STEPS:
             self._state.note_rows(notes)
+            notes.values["graphs_kept"] = sum(alive() is not None for alive in self._graphs)
         if sampled and is_distributed() and not self._sites.foreign:
             self._replicas.note(values, into)
         notes.move_to(values, into)
 
     def stall(self) -> dict[str, Any]:
         """The facts of backward passes that no step has followed."""
-        shapes = sorted(tuple(p.shape) for p in self._sites.tensors() if p is not None and p.requires_grad)
-        theirs = (sorted(tuple(p.shape) for g in each.param_groups for p in g["params"]) for each in self._strangers)
-        found: dict[str, Any] = {"passes": self._backwards, "cleared": self._discards, "twin_steps": shapes in theirs}
-        found |= {"stranger_steps": len(self._strangers) > 0, "input_gradients": self._graph.get("input_gradients")}
+        found: dict[str, Any] = {"passes": self._backwards, "cleared": self._discards, "misdirected": self._misdirected}
+        found["input_gradients"] = self._graph.get("input_gradients")
         return {"stall": found, "steps_seen": self.steps, "backward_line": _line(), **self._state.modes()}

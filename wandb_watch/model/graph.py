@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -73,6 +74,16 @@ def inputs(outputs: Sequence[Any]) -> list[Tensor]:
         if saved_as and (position is None or node.next_functions[position][0] is None):
             found.append(pytorch.saved(node, saved_as))
     return plain_tensors(found)
+
+
+class _Token:
+    """Something that can be weakly referred to, as a node cannot."""
+
+
+def lifetime(outputs: Sequence[Any]) -> Callable[[], object]:
+    """A function that gives None once the graph has been freed."""
+    node = next(nodes(outputs), None)
+    return (lambda: None) if node is None else weakref.ref(node.metadata.setdefault("wandb_watch token", _Token()))
 
 
 def reuses_casts(outputs: Sequence[Any], step: int) -> bool:

@@ -40,8 +40,8 @@ class BadData(Mistakes):
 
     def check_equal_rows(self, facts: Facts) -> Iterator[Finding]:
         """A policy's first batch may hold one state many times, so it must be so again."""
-        alike = [each["rows_alike"] for each in self.recent if each["rows_alike"] is not None]
-        if len(alike) >= 3 and all(alike[-3:]):
+        known = [each for each in self.recent if each["rows_alike"] is not None or each["input"]][-3:]
+        if len(known) == 3 and known[0]["input"] and all(each["rows_alike"] for each in known):
             text = "All the examples in a batch are the same."
             yield self.cause(
                 "equal rows", facts.step, text, "check how the dataset uses its index, and what it reuses."

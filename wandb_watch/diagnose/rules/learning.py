@@ -47,9 +47,9 @@ class NotUpdating(Mistakes):
         stall, passes = facts["stall"], facts["stall"]["passes"]
         usual = max((each["backwards"] or 1 for each in self.recent), default=1)
         thrown_away = stall["cleared"] > passes / 2
-        if stall["input_gradients"] or (facts["models_in_eval"] and not stall["stranger_steps"]) or passes < 4 * usual:
+        if stall["input_gradients"] or (facts["models_in_eval"] and not stall["misdirected"]) or passes < 4 * usual:
             return
-        if stall["twin_steps"] or (stall["stranger_steps"] and facts["closing"] and not facts["steps_seen"]):
+        if stall["misdirected"] and not facts["steps_seen"]:
             text = (
                 f"An optimizer steps, but holds none of this model's parameters, so {passes} passes have changed "
                 "nothing."
@@ -87,6 +87,23 @@ class NotUpdating(Mistakes):
         elif rate["low_for"] >= max(3, 0.4 * facts["steps_seen"]):
             text = f"The learning rate fell from {rate['peak']:.2g} to {rate['now']:.2g} early on, and stays there."
             yield self.cause("zero rate", facts.step, text, remedy, key=LR)
+
+    def check_schedule(self, facts: Facts) -> Iterator[Finding]:
+        """A schedule that gives the rate itself is right only for an optimizer whose own rate is 1."""
+        rate, peak = facts["rate"]["now"], facts["rate"]["peak"]
+        base = max(
+            (group.get("initial_lr") or 0 for each in facts["optimizers"] or () for group in each["groups"]), default=0
+        )
+        steady = self.lasts(
+            lambda each: each["rate"]["peak"] == peak, 3 if facts["steps_seen"] > FIRST_STEPS else _EARLY
+        )
+        if rate and steady and base < 0.5 and peak < min(1e-5, 2e-3 * base) and facts["steps_seen"] >= facts.step:
+            text = (
+                f"The schedule has never let the learning rate rise above {peak:.2g}, though the optimizer's is "
+                f"{base:.2g}."
+            )
+            remedy = "call scheduler.step() on every step, and have a LambdaLR give a factor and not the rate."
+            yield self.cause("tiny steps", facts.step, text, remedy, key=LR)
 
     def check_tiny_steps(self, facts: Facts) -> Iterator[Finding]:
         rate, ratio = facts["rate"]["now"], self._first_ratio

@@ -100,6 +100,11 @@ def _misfed(node: Node) -> tuple[str, str, str] | None:
             "kl_div is fed probabilities, and needs log-probabilities.",
             "use log_softmax for its input.",
         )
+    if node.name == "LogSoftmax" and (view := node.source(())).name in ("View", "UnsafeView", "ReshapeAlias"):
+        new, old = view.shape or [], view.source(()).shape or []
+        if new != old and sorted(new) == sorted(old) and min(new) > 1:
+            text = f"Logits of shape {tuple(old)} are reshaped to {tuple(new)}, which mixes classes and positions."
+            return "reshaped", text, "use transpose or permute to move an axis."
     if shapes := _broadcast(node):
         text = "Predictions of shape {} are broadcast to {} in the loss, so each is compared with every target."
         return (
@@ -189,6 +194,7 @@ class WrongLossInput(Mistakes):
 
     def on_sample(self, sample: View) -> Iterator[Finding]:
         self._attends |= sample.has("attn_entropy") or any("weight_hh" in name for name in sample.sizes)
+        yield from self.check_labels(self.recent[-1]) if self.recent else ()
         # A compiled model is one node, so only its output can show that it ends in a softmax.
         graph = (self.recent[-1]["graph"] or []) if self.recent else []
         for node in (Node(graph, *entry) for entry in graph if entry[0] == "LogSoftmax"):

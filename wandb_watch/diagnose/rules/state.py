@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...messages import some
-from ...record.events import Facts, Finding
-from ...record.keys import make_key
-from ..evidence import holder
+from ...record.events import FIRST_STEPS, Facts, Finding
+from ...record.keys import make_key, parent_of
+from ..evidence import holder, matrices
 from ..mistakes import Mistakes
+from ..view import View
 
 _VALIDATE = "call model.eval() before validation, and model.train() after it."
 
@@ -81,6 +82,25 @@ class BadState(Mistakes):
             yield self.cause(
                 "equal units", facts.step, text, remedy, holder(names), key=make_key("weight_norm", names[0])
             )
+
+    def check_graphs_kept(self, facts: Facts) -> Iterator[Finding]:
+        if (facts["graphs_kept"] or 0) >= FIRST_STEPS - 1:
+            text = "The autograd graph of every step so far is still alive, so memory grows as the run goes on."
+            remedy = "keep loss.item() or loss.detach() in lists and running totals, and not the loss itself."
+            yield self.cause("graphs kept", facts.step, text, remedy, severity="info")
+
+    def on_sample(self, sample: View) -> Iterator[Finding]:
+        """Large weights are right where the layer scales them down itself, so its output must be large too."""
+        if sample.step == 0:
+            sizes, outputs = sample.sites("weight_rms"), sample.sites("activ_rms")
+            names = [n for n in matrices(sample) if sizes.get(n, 0) > 0.5 and outputs.get(parent_of(n), 0) > 5]
+            if len(names) > 1:
+                text = (
+                    f"{some(names)} start with an RMS near {sizes[names[0]]:.2g}, whatever their width, so the output "
+                    f"of {parent_of(names[-1])} has one of {outputs[parent_of(names[-1])]:.3g}."
+                )
+                remedy = "scale each weight by 1 / sqrt(fan_in), as torch's own initialisation does."
+                yield self.cause("large weights", 0, text, remedy, holder(names), key=make_key("weight_rms", names[0]))
 
     def check_settings(self, facts: Facts) -> Iterator[Finding]:
         rate, site = facts["dropout"] or (0, "")

@@ -239,6 +239,12 @@ def stale_master_weights(loop):
     loop.after = lambda: [p.data.copy_(master) for master, p in zip(masters, loop.model.parameters(), strict=True)]
 
 
+@mistake("updates_lost", "come out of the step unchanged")
+def bfloat16_weights(loop):
+    loop.model.bfloat16()
+    loop.prepare, loop.before = torch.Tensor.bfloat16, lambda: loop.set_rate(1e-5)
+
+
 @mistake("update_too_large", "One step changed")
 def huge_rate(loop):
     loop.build = lambda: torch.optim.Adam(loop.model.parameters(), 1.0)

@@ -9,7 +9,7 @@ import torch
 import wandb_watch
 from wandb_watch.sweeps.comparison import compare
 
-from . import blind, mistakes
+from . import blind, blind_second, mistakes
 from .benchmarks.blind import findings_of
 from .mistakes import Loop
 from .support import gpt, gpt_loss, hooks_on, host_reads, logged, mlp, mlp_loss, rows, train, watch
@@ -75,7 +75,7 @@ def test_the_first_steps_put_no_hook_on_a_module():
     assert hooks == [0] * 12
 
 
-@pytest.mark.parametrize("case", blind.HEALTHY.values(), ids=blind.HEALTHY)
+@pytest.mark.parametrize("case", [*blind.HEALTHY.values(), *blind_second.HEALTHY.values()])
 def test_the_healthy_runs_of_the_blind_trial(case):
     assert [finding for finding in findings_of(case) if finding.serious] == []
 

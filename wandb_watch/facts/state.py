@@ -50,9 +50,10 @@ class State:
 
     def modes(self) -> dict[str, Any]:
         """The models in eval mode; and of the modules whose mode matters, the first in each mode."""
-        modules = self._modules()
+        modules, models = self._modules(), self._sites.named_models
+        in_eval = [name for name, model in models.items() if not model.training]
         return {
-            "models_in_eval": [name for name, model in self._sites.named_models.items() if not model.training],
+            "models_in_eval": [name for name in in_eval if any(p.requires_grad for p in models[name].parameters())],
             "in_eval": next((name for name, module in modules.items() if not module.training), None),
             "in_train": next((name for name, module in modules.items() if module.training), None),
         }

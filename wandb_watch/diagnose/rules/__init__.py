@@ -33,6 +33,7 @@ _EFFECTS: dict[type[Rule], tuple[type[Rule], ...]] = {
     WrongMode: (),
     NonFinite: (),
     Float16Range: (Float16Range, GradientVanishing, EpsilonStall, UpdatesLost, GradientSpike),
+    UpdatesLost: (UpdatesLost,),
     NotUpdating: (GradientVanishing, EpsilonStall, UpdatesLost, DeadUnits),
     UpdateTooLarge: (
         UpdateTooLarge,
@@ -51,7 +52,6 @@ _EFFECTS: dict[type[Rule], tuple[type[Rule], ...]] = {
     OutputLogitDrift: (OutputLogitDrift,),
     GradientVanishing: (GradientVanishing, EpsilonStall, UpdatesLost, DeadUnits),
     EpsilonStall: (UpdatesLost,),
-    UpdatesLost: (UpdatesLost,),
     RouterCollapse: (),
     DeadUnits: (RankCollapse, GradientVanishing, EpsilonStall),
     RankCollapse: (),
@@ -77,6 +77,8 @@ def explains(earlier: Finding, later: Finding) -> bool:
     cause = earlier.evidence.get("cause")
     if cause == "spike":
         return False
+    if later.evidence.get("cause") == "spike":
+        return earlier.kind == GradientSpike.kind or BadLoss.kind in _KINDS.get(earlier.kind, ())
     if later.evidence.get("cause") == "tiny steps":
         return True
     if earlier.kind == later.kind == NotUpdating.kind:

@@ -39,8 +39,10 @@ class GradientSpike(Rule):
             return
         usual = self._history.quantile(0.5)
         news = step.step - self._told[0] >= self._LONG or (norm > 5 * self._told[1] and step.step - last > self._ECHO)
-        # An odd batch of real text gives up to ten times the median, and does no harm.
-        severity = "warning" if news and norm > 1.25 * self.threshold * usual else "info"
+        # An odd batch of real text gives up to ten times the median, and does no harm. Nor does one that is
+        # not far beyond the larger of the recent norms.
+        large = norm > self.threshold * max(1.25 * usual, 0.75 * self._history.quantile(0.9))
+        severity = "warning" if news and large else "info"
         self._told = (step.step, norm) if severity == "warning" else self._told
         carriers = _most_of(step.carriers or {}, norm)
         text = f"The gradient norm is {norm:.3g}, {norm / usual:.3g} times its recent median."

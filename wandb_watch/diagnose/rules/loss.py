@@ -237,7 +237,12 @@ class BadLoss(Mistakes):
             text = f"The loss has fallen to {loss:.3g} and goes on falling, so it has no lower bound."
             remedy = "check its sign, and that each term is given what it expects, such as log-probabilities."
             yield self.cause("no lower bound", step.step, text, remedy, key=LOSS)
-        elif len(latest) == 8 and min(latest[4:]) > max(max(latest[:4]), self.threshold * start):
+        elif (
+            len(latest) == 8
+            and min(latest[4:]) > max(*latest[:4], self.threshold * start)
+            and min(latest) > 30 * start
+            and latest[-1] > 2 * latest[4] > 4 * latest[0]
+        ):
             text = f"The loss has grown from {self._first[0]:.3g} to {loss:.3g}, and goes on growing."
             yield self.cause(
                 "diverging", step.step, text, "lower the learning rate, and check the loss's sign.", key=LOSS

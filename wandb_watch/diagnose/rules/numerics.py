@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...record.events import Facts, Finding, Step
+from ...record.events import FIRST_STEPS, Facts, Finding, Step
 from ...record.keys import GRAD_NORM, LOSS, ROOT, make_key, parent_of, parse_key
 from ..evidence import Streaks, finite, holder, in_execution_order, matrices, share, typical
 from ..rule import Rule
@@ -217,15 +217,31 @@ class UpdatesLost(Rule):
     def __init__(self) -> None:
         self._peak_rate = 0.0
         self._streaks: Streaks[str] = Streaks()
+        self._first: Finding | None = None  # of the first sample, if its rate turns out to be no warm-up
+
+    def on_facts(self, facts: Facts) -> Iterator[Finding]:
+        rate = facts["rate"]
+        if self._first and facts["steps_seen"] == FIRST_STEPS and rate["now"] and rate["peak"] <= self._peak_rate:
+            yield replace(self._first, step=facts.step)
+        self._first = (
+            self._first if facts["steps_seen"] < FIRST_STEPS and rate and rate["peak"] <= self._peak_rate else None
+        )
 
     def on_sample(self, sample: View) -> Iterator[Finding]:
-        rate = sample.values.get("watch/lr", 1.0)
+        rate, first = sample.values.get("watch/lr", 1.0), not self._peak_rate
         steady = 0.1 * self._peak_rate < rate <= self._peak_rate  # neither warming up nor decayed away
         self._peak_rate = max(self._peak_rate, rate)
         lost, sizes = sample.sites("update_lost"), matrices(sample)
-        stuck = [name for name in lost if steady and name in sizes and lost[name] > self.threshold]
-        stuck = self._streaks.update(sample.step, stuck)
-        if share(stuck, lost, sizes) > 0.25:
-            name, percent = typical(lost, stuck)
-            text = f"{percent:.0f}% of the weights that have a gradient come out of the step unchanged."
-            yield self.finding(holder(stuck), sample.step, text, key=make_key("update_lost", name), percent=percent)
+        stuck = [name for name in lost if name in sizes and lost[name] > self.threshold]
+        lasting = self._streaks.update(sample.step, stuck if steady else [])
+        for names in [lasting, stuck][: 1 + first]:
+            if share(names, lost, sizes) > 0.25:
+                name, percent = typical(lost, names)
+                text = f"{percent:.0f}% of the weights that have a gradient come out of the step unchanged."
+                found = self.finding(
+                    holder(names), sample.step, text, key=make_key("update_lost", name), percent=percent
+                )
+                if names is lasting:
+                    yield found
+                elif rate:
+                    self._first = found

@@ -185,6 +185,27 @@ def spike():
     return watcher
 
 
+def incident(wrap=DDP):
+    """Row 5 of rank 1 takes the logarithm of a negative number."""
+    from .test_incidents import Rooted
+
+    torch.manual_seed(0)
+    model = wrap(Rooted())
+    watcher = watch(model, 100, incidents=True, dir=f"incident_{wrap.__name__}")
+
+    def loss(model, step):
+        x = rows(2 * step + dist.get_rank())
+        x[5, 0] = 7 if (dist.get_rank(), step) == (1, 12) else 0
+        return model(x).square().mean()
+
+    train(model, 15, loss, torch.optim.SGD(model.parameters(), 1e-3))
+    return watcher
+
+
+def incident_sharded():
+    return incident(shard)
+
+
 def stages():
     model = mlp(seed=dist.get_rank())
     watcher = watch(model, 2)

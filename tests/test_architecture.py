@@ -17,8 +17,8 @@ PACKAGE = Path(wandb_watch.__file__).parent
 # Each may import only those before it.
 ORDER = [
     "messages", "_compat", "record", "schema", "terminal", "diagnose", "reduce", "options", "model", "hooks", "measure",
-    "facts", "step", "distributed", "sampler", "charts", "publish", "pipeline", "watcher", "probes", "sweeps",
-    "integrations", "demo", "cli",
+    "facts", "step", "distributed", "sampler", "trace", "incidents", "charts", "publish", "pipeline", "watcher",
+    "diffs", "probes", "sweeps", "integrations", "demo", "cli",
 ]  # fmt: skip
 WITHOUT = {
     "torch": ("record", "schema", "terminal", "diagnose", "charts", "publish", "sweeps"),

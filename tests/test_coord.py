@@ -106,9 +106,48 @@ def sizes(result, width, kind, t, seed=0):
 
 
 @pytest.mark.parametrize("build", [mup_mlp(), mup_mlp(1e-4), mup_mlp(zero_head=True), mup_sgd])
-def test_correct_mup_passes(build):
-    result = check(build)
+@pytest.mark.parametrize("refined", [False, True])
+def test_correct_mup_passes(build, refined):
+    result = check(build, refined=refined)
     assert result.passed and result.failures == [], result
+
+
+def test_the_refined_parts_match_float64_and_change_nothing():
+    models = []
+
+    def build(width):
+        model, optimizer = mup_mlp()(width)
+        models.append((copy.deepcopy(model), model))
+        optimizer.register_step_pre_hook(lambda *_: models.append(copy.deepcopy(model)))
+        return model, optimizer
+
+    result = check(build, refined=True, widths=WIDTHS[:2], seeds=1, steps=3)
+    (first, _), now, x = models[0], models[3], f64(data()[2][0])
+    layer = lambda m, x: x @ f64(m.weight).T + f64(m.bias)  # noqa: E731
+    given, initial = (np.maximum(layer(model.first, x), 0) for model in (now, first))
+    own = layer(now.second, given) - layer(first.second, given)
+    inherited = layer(first.second, given) - layer(first.second, initial)
+    assert sizes(result, 32, "own", 2)["second"] == pytest.approx(np.abs(own).mean(), rel=1e-4)
+    assert sizes(result, 32, "inherited", 2)["second"] == pytest.approx(np.abs(inherited).mean(), rel=1e-4)
+    assert sizes(result, 32, "inherited", 2)["first"] == 0
+    plain = check(mup_mlp(), widths=WIDTHS[:2], seeds=1, steps=3).frame
+    assert list(result.frame.query("type not in ('own', 'inherited')").l1) == list(plain.l1)
+    assert "own updates" in result.report().html
+
+
+def test_the_refined_check_finds_a_layer_that_stops_learning_behind_level_outputs():
+    result = check(mup_mlp(second=-1.6), refined=True)
+    assert result.failures[0] == "second" and "its own updates vanishes" in result.reasons["second"]
+
+
+def test_at_an_unstable_rate_a_correct_model_is_undecided_and_a_wrong_one_still_fails():
+    def batches_of(seed):
+        return [(x, x[:, :10].argmax(1)) for x in torch.randn(4, 32, 12, generator=torch.Generator().manual_seed(seed))]
+
+    results = [check(mup_mlp(0.1, zero_head=True), given=batches_of(seed)) for seed in range(12)]
+    assert not any(result.failures for result in results)
+    assert {result.verdict.partition(":")[0] for result in results} == {"Passed", "Undecided"}
+    assert check(mup_mlp(0.1, second=0)).failures[0] == "second"
 
 
 @pytest.mark.parametrize("multiplier", ["output_mult", lambda width: BASE / width])

@@ -22,7 +22,8 @@ from .test_released import assert_as_released
 ON_TWO = (
     "ddp ddp_compiled fsdp zero tensor_parallel skipped_expert rank_0_only rank_0_only_sharded one_rank_stops "
     "one_reducer_fails spike stages averaged_by_hand averaged_by_hand_under_a_scaler sharded_scaler "
-    "fsdp_of_one_unit ddp_bypassed flipped_bit same_batch same_batch_sharded local_sgd fsdp1 accelerate"
+    "fsdp_of_one_unit ddp_bypassed flipped_bit same_batch same_batch_sharded local_sgd incident incident_sharded "
+    "fsdp1 accelerate"
 )
 
 
@@ -75,6 +76,21 @@ def assert_merged(result, expected, **how):
 
 def test_every_process_ends_cleanly(two, four):
     assert two.codes + four.codes == [0] * 6
+
+
+@pytest.mark.parametrize("scenario", ["incident", "incident_sharded"])
+def test_an_incident_names_the_rank_that_saw_it_and_replays_in_one_process(two, scenario):
+    from .test_incidents import Rooted, line_of
+
+    (finding,) = two(scenario).record.findings
+    evidence = finding.evidence
+    assert (finding.step, evidence["rank"], evidence["examples"]) == (12, 1, [5])
+    assert two(scenario, 1).record.findings == [finding]
+    if scenario == "incident":
+        assert evidence["source"] == line_of("# forward")
+    else:
+        assert "not run again, since its weights are sharded; its batch is saved" in finding.message
+    assert wandb_watch.replay(evidence["incident"], Rooted()).evidence["source"] == line_of("# forward")
 
 
 def test_ddp(two, four):

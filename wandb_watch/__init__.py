@@ -29,6 +29,9 @@ _HOMES = {
     "print_weights": "probes.looks",
     "summarize_gradients": "probes.looks",
     "GradientTracker": "probes.tracker",
+    "replay": "incidents.saved",
+    "diff": "diffs.call",
+    "check": "probes.checks",
     "coord_check": "probes.coord",
     "compare": "sweeps.comparison",
     "Comparison": "sweeps.comparison",
@@ -38,7 +41,10 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from .diagnose.engine import find_problems as find_problems
     from .diagnose.rule import Rule as Rule
+    from .diffs.call import diff as diff
+    from .incidents.saved import replay as replay
     from .messages import WatchWarning as WatchWarning
+    from .probes.checks import check as check
     from .probes.coord import coord_check as coord_check
     from .probes.looks import print_weights as print_weights
     from .probes.looks import summarize_activations as summarize_activations

@@ -98,6 +98,7 @@ class Options:
     clock: str = "optimizer"
     compiled: str = "trace"
     sentinel: bool = True
+    incidents: bool = False
     units_only: bool = False  # of the activations, measure only dead, dormant and saturated units
 
     @classmethod
@@ -114,11 +115,13 @@ class Options:
         clock: str = "optimizer",
         compiled: str = "trace",
         sentinel: bool = True,
+        incidents: bool = False,
     ) -> Options:
         if not isinstance(dead_threshold, numbers.Real) or not math.isfinite(dead_threshold):
             raise ValueError(f"dead_threshold must be a finite number; got {dead_threshold!r}.")
-        if not isinstance(sentinel, bool):
-            raise TypeError(f"sentinel must be True or False; got {sentinel!r}.")
+        for name, flag in (("sentinel", sentinel), ("incidents", incidents)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False; got {flag!r}.")
         return cls(
             whole_number("log_freq", log_freq, 1),
             _log(log),
@@ -131,4 +134,5 @@ class Options:
             one_of("clock", clock, ("optimizer", "forward")),
             one_of("compiled", compiled, ("trace", "skip")),
             sentinel,
+            incidents,
         )

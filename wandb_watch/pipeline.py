@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ class Pipeline(Sink):
         self._feed, self._diagnoser, self._peers = feed, diagnoser, peers
         self._outputs, self._settings, self._on_poll = outputs, settings, on_poll
         self._publisher: Publisher | None = None
+        self._temporary: Path | None = None
         self._dashboard = outputs.dashboard  # until the workspace has been saved
         self._unreported: deque[Sample | Finding] = deque()
         self.writer.describe(settings=settings)
@@ -58,6 +60,14 @@ class Pipeline(Sink):
         """The W&B run that this watcher publishes to, or would."""
         given = self._outputs.run
         return self._publisher.run if self._publisher else None if given is False else active_run(given)
+
+    def private_folder(self) -> Path:
+        """Beside the record, but outside the folder whose files W&B uploads."""
+        folder, run = self._outputs.folder, self.run
+        if run is not None and (folder is None or folder.resolve().is_relative_to(Path(run.dir).resolve())):
+            folder = Path(run.dir).parent
+        self._temporary = self._temporary or (None if folder else Path(tempfile.mkdtemp(prefix="wandb_watch-")))
+        return (folder or self._temporary or Path()) / "incidents"
 
     def receive(self, event: Sample | Step | Facts) -> None:
         findings = self._diagnoser.feed(event)

@@ -13,6 +13,7 @@ import numpy as np
 from .distributed.peers import Peers
 from .distributed.ranks import Merged
 from .facts.describe import Describer
+from .hooks.boundary import Boundary
 from .measure.activations import Activations
 from .measure.finish import warn_of_clash
 from .measure.meter import Meter
@@ -26,7 +27,7 @@ from .record.keys import GRAD_NORM, LOSS, LOSS_SCALE, LR, OVERHEAD
 from .schema import measurements as m
 from .schema.statistics import STATISTICS
 from .step.clock import steps_taken
-from .step.machine import Owner
+from .step.machine import Owner, Witness
 from .step.record import StepRecord
 from .step.recorder import Recorder
 from .step.schedule import Schedule
@@ -72,6 +73,7 @@ class Sampler(Owner):
         messages: Messages,
         sink: Sink,
         is_spike: Callable[[float], bool] = lambda norm: False,
+        witness: Callable[[Boundary], Witness] = lambda boundary: Witness(),
     ) -> None:
         self.sites, self._meter, self._peers, self._sink = sites, meter, peers, sink
         self._plan = Plan(sites, options, messages)
@@ -84,6 +86,7 @@ class Sampler(Owner):
         self._count = _Count()
         self._skips = self._streak = 0
         self._asked = True
+        self._incident: dict[str, Any] | None = None
         self._unasked: StepRecord | None = None  # a resumed run's first step is sampled before its number is known
         self._reserve: Sample | None = None  # its sample counts only if no other comes
         parameters = Parameters(sites, options, meter, messages)
@@ -91,7 +94,8 @@ class Sampler(Owner):
             *(sites, meter.slots, self, messages, self._activations, parameters),
             clock=options.clock,
             gradients=not options.units_only,
-            norms=options.sentinel,
+            norms=options.sentinel or options.incidents,
+            witness=witness,
             trace=options.compiled == "trace",
         )
         self._machine = self.recorder.machine
@@ -101,14 +105,14 @@ class Sampler(Owner):
         self.poll()
 
     @property
-    def _next(self) -> int:
+    def number(self) -> int:
         """The number of the next step, if none of those still on the device was skipped."""
         return self._count.settled + self._count.unnumbered
 
     @property
     def steps(self) -> int:
         """The number of steps completed."""
-        return self._next + self._machine.waiting
+        return self.number + self._machine.waiting
 
     def continue_at(self, step: int) -> None:
         """Make `step` the number of the next step."""
@@ -117,7 +121,7 @@ class Sampler(Owner):
             self.recorder.notice_update()
             self._machine.flush()
             if self._machine.steps:
-                self._schedule.jump(self._next, step)
+                self._schedule.jump(self.number, step)
             self._count = _Count(step, given=True)
             self.recorder.arm()
 
@@ -147,12 +151,21 @@ class Sampler(Owner):
             self._peers.close()
 
     def wants_sample(self, ahead: int) -> bool:
-        return self._schedule.wants(self._next + ahead) or not (self._machine.steps or ahead)
+        return self._schedule.wants(self.number + ahead) or not (self._machine.steps or ahead)
 
     def wants_facts(self, ahead: int, sampled: bool) -> bool:
         """A mistake must be seen on three steps in a row, so those just before a sample are checked too."""
-        soon = any(self._schedule.is_due(self._next + ahead + later) for later in (1, 2))
+        soon = any(self._schedule.is_due(self.number + ahead + later) for later in (1, 2))
         return sampled or (self._every_step and (soon or self._machine.steps + ahead < FIRST_STEPS))
+
+    def tell(self, incident: dict[str, Any]) -> None:
+        """One process tells it at once. Ranks first find out which of them saw it."""
+        if self._peers.merges:
+            self._incident = incident
+            return
+        self._deliver(wait=True)
+        self._sink.receive(Facts(self.number, {"incident": incident | {"step": self.number}}))
+        self._sink.poll()
 
     def stalled(self, facts: dict[str, Any]) -> None:
         self._deliver(wait=facts["closing"])
@@ -166,7 +179,7 @@ class Sampler(Owner):
             self._count.settled = steps_taken(optimizer)
         if not armed:
             return False
-        self._asked, self._schedule.extra = self._schedule.wants(self._next), False
+        self._asked, self._schedule.extra = self._schedule.wants(self.number), False
         return self._asked or not self._machine.steps
 
     def poll(self) -> None:
@@ -180,7 +193,7 @@ class Sampler(Owner):
         if record.sampled and record.counted and not self._asked:
             self._unasked = record
         buffer, sampled, may_be_skipped = record.buffer, record.sampled, record.may_be_skipped
-        loop, record.loop = record.loop, None
+        loop, record.loop, record.incident, self._incident = record.loop, None, self._incident, None
         record.buffer, record.sampled, record.may_be_skipped = self._meter.buffer(), False, False
         try:
             if sampled:
@@ -195,7 +208,7 @@ class Sampler(Owner):
             self._peers.share(record, self._machine.steps)
         # Whether a fused optimizer skipped is read without waiting, unless the next sample hangs on it.
         unsure = any(each.may_be_skipped and each.number is None for each, _ in self._queue)
-        if unsure and (record.sampled or self._schedule.is_due(self._next)):
+        if unsure and (record.sampled or self._schedule.is_due(self.number)):
             for each in self._queue:
                 _number(*each)
         self._deliver()
@@ -220,6 +233,8 @@ class Sampler(Owner):
         settings = {place.site: float(merged.totals[place][0]) for place in merged.totals.of(m.SETTING)}
         if all(rate == settings[LR] for key, rate in settings.items() if key.startswith(LR)):  # one key tells all
             settings = {key: value for key, value in settings.items() if not key.startswith(f"{LR}/")}
+        if incident := merged.facts.pop("incident", record.incident):
+            self._sink.receive(Facts(record.number, {"incident": incident | {"step": record.number}}))
         if record.loop is not None and not record.skipped:
             facts = self._describer.describe(record.loop, merged.totals, record.parameters, record.stepped, squares)
             self._sink.receive(Facts(record.number, facts | merged.facts | {"loss_scale": settings.get(LOSS_SCALE)}))

@@ -17,6 +17,7 @@ from .charts.default import as_layout
 from .diagnose.engine import Diagnoser
 from .diagnose.rule import Rule
 from .distributed.peers import Peers
+from .hooks.boundary import Boundary
 from .messages import Messages
 from .model.roles import unwrap
 from .model.sites import Sites
@@ -29,6 +30,7 @@ from .record.record import Record
 from .record.writer import RecordWriter
 from .reduce.parts import Reducer
 from .sampler import Sampler, meter_for
+from .step.machine import Witness
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -52,7 +54,22 @@ class Watcher:
         settings = {"log_freq": options.log_freq, "log": sorted(options.log), "clock": options.clock}
         settings["max_keys"] = outputs.max_keys
         self._pipeline = Pipeline(feed, diagnoser, peers, outputs, settings, self._close_if_abandoned)
-        self._sampler = Sampler(sites, options, meter, peers, messages, self._pipeline, diagnoser.spike_detector())
+
+        def witness(boundary: Boundary) -> Witness:
+            if not options.incidents:
+                return Witness()
+            from .incidents.watching import Incidents
+
+            outlets = (
+                self._pipeline.private_folder,
+                lambda: self._sampler.number,
+                lambda found: self._sampler.tell(found),
+            )
+            return Incidents(sites, boundary, messages, diagnoser.spike_threshold, *outlets)
+
+        self._sampler = Sampler(
+            sites, options, meter, peers, messages, self._pipeline, diagnoser.spike_detector(), witness
+        )
         self._prefixes = set(models)
         self._pid = os.getpid()
 
@@ -202,6 +219,7 @@ def watch(
     clock: str = "optimizer",
     compiled: str = "trace",
     sentinel: bool = True,
+    incidents: bool = False,
     run: Any = None,
     dir: str | os.PathLike[str] | None = None,
     commit: bool | str = False,
@@ -224,7 +242,18 @@ def watch(
     calls written for `wandb.watch`, and ignored. docs/watching.md describes every option.
     """
     options = Options.checked(
-        log_freq, log, include, exclude, splits, reducers, dead_threshold, update_budget, clock, compiled, sentinel
+        log_freq,
+        log,
+        include,
+        exclude,
+        splits,
+        reducers,
+        dead_threshold,
+        update_budget,
+        clock,
+        compiled,
+        sentinel,
+        incidents,
     )
     _check_outlets(run, commit, on_finding=on_finding, on_sample=on_sample)
     messages = Messages(strict)

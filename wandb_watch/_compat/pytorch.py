@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # noqa: F401
 
 MISSING: dict[str, str] = {}
 
@@ -72,6 +73,7 @@ HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+TENSOR_TABLES = ("_parameters", "_buffers")
 COPIERS = ("__deepcopy__", "_replicate_for_data_parallel")
 PACKED_WEIGHTS = "_packed_params"  # of quantised layers
 # A method of Hugging Face's fused experts, and the qualified names of two of its forms.
@@ -96,6 +98,19 @@ FOREIGN = {
     "ds_id": "DeepSpeed",
     "_hp_mapping": "DeepSpeed",
 }
+
+
+def autograd_node() -> Any:
+    """The node whose backward is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def in_backward() -> bool:

@@ -108,13 +108,22 @@ def _loss(chart: Chart, data: _Data) -> Figure | None:
     return Figure({**described, "groups": groups, "shown": 0}, chart.panel.title, caption.strip())
 
 
+def _incident(finding: Finding) -> str:
+    if "phase" not in finding.evidence:
+        return ""
+    labels = {"phase": "Phase", "operation": "Operation", "source": "Line", "incident": "Saved as"}
+    known = [(label, finding.evidence[name]) for name, label in labels.items() if finding.evidence.get(name)]
+    lines = "<br>".join(f"<b>{label}:</b> <code>{escape(value)}</code>" for label, value in known)
+    return f'<p style="overflow-wrap:anywhere">{lines}</p>'
+
+
 def _card(number: int, finding: Finding, linked: bool) -> str:
     link = f'<a href="#evidence" data-finding="{number}">Show the chart</a>' if linked else ""
     remedy = f"<p><b>Try:</b> {escape(finding.remedy)}</p>" if finding.remedy else ""
     return (
         f'<div class="card finding"><h3><span class="badge {finding.severity}">{finding.severity}</span> '
         f"{escape(finding.kind)} at <code>{escape(finding.site)}</code>, step {finding.step}</h3>"
-        f"<p>{escape(finding.message)}</p>{remedy}{link}</div>"
+        f"<p>{escape(finding.message)}</p>{_incident(finding)}{remedy}{link}</div>"
     )
 
 

@@ -8,7 +8,7 @@ import click
 
 from .. import __version__
 
-_COMMANDS = ["demo", "findings", "report", "compare", "dashboard"]
+_COMMANDS = ["demo", "findings", "report", "compare", "diff", "dashboard"]
 
 
 class _Commands(click.Group):

@@ -12,6 +12,7 @@ from ..messages import Messages
 from ..record.events import SEVERITIES, Facts, Finding, Sample, Step
 from ..record.record import Record
 from ..schema.statistics import BY_NAME
+from .incidents import finding_of
 from .rule import Rule
 from .rules import RULES, explains, is_fatal
 from .rules.gradients import GradientSpike
@@ -68,14 +69,19 @@ class Diagnoser:
                     f"{rule.kind} has a threshold, but it is off: it needs {off[0][0]!r} among the values of log."
                 )
 
+    @property
+    def spike_threshold(self) -> float:
+        return next(rule.threshold for rule in self._rules if isinstance(rule, GradientSpike))
+
     def spike_detector(self) -> Callable[[float], bool]:
         """A function that is given each step's gradient norm, and tells a spike just as the rule does."""
-        threshold = next(rule.threshold for rule in self._rules if isinstance(rule, GradientSpike))
-        return partial(NormHistory().is_spike, sigmas=threshold)
+        return partial(NormHistory().is_spike, sigmas=self.spike_threshold)
 
     def feed(self, event: Sample | Step | Facts) -> list[Finding]:
         """The new findings that `event` brings."""
         self._follow_rollbacks(event)
+        if isinstance(event, Facts) and event["incident"]:
+            return self._add_incident(finding_of(event["incident"]))
         if isinstance(event, Facts):
             return self._ask(lambda rule: rule.on_facts(event))
         if isinstance(event, Step):
@@ -83,11 +89,19 @@ class Diagnoser:
         view = View(event)
         return self._ask(lambda rule: rule.on_sample(view) if all(map(view.has, rule.needs)) else ())
 
+    def _add_incident(self, finding: Finding) -> list[Finding]:
+        """It says more than a rule can of the same step."""
+        if finding.kind in self._muted:
+            return []
+        self.findings.append(finding)
+        self._known.append(finding)
+        return [finding]
+
     def _follow_rollbacks(self, event: Sample | Step | Facts) -> None:
         """The rules start afresh when steps are run again, or when lost weights have been replaced."""
         if event.skipped or isinstance(event, Sample):
             return
-        again = event.step <= self._last and "stall" not in getattr(event, "values", ())
+        again = event.step <= self._last and not getattr(event, "aside", False)
         restored = isinstance(event, Step) and self._lost and math.isfinite(event.grad_norm)
         if again or (restored and any(map(is_fatal, self._known))):
             self._rules, self._known = copy.deepcopy(self._fresh), []
@@ -121,7 +135,10 @@ class Diagnoser:
             return False
         if finding.kind in self._muted or sum(e.severity == finding.severity for e in same_kind) >= _MOST_PER_KIND:
             return False
-        return not any(earlier.serious and explains(earlier, finding) for earlier in self._known)
+        return not any(
+            (earlier.serious or earlier.kind == finding.kind == GradientSpike.kind) and explains(earlier, finding)
+            for earlier in self._known
+        )
 
 
 def find_problems(

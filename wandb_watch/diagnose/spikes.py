@@ -26,6 +26,10 @@ class NormHistory:
     def quantile(self, share: float) -> float:
         return self._sorted[round(share * (len(self._sorted) - 1))]
 
+    def is_large(self, norm: float, sigmas: float) -> bool:
+        """Whether a spike stands out enough to matter. An odd batch of real text gives up to ten times the median."""
+        return norm > sigmas * max(1.25 * self.quantile(0.5), 0.75 * self.quantile(0.9))
+
     def is_spike(self, norm: float, sigmas: float = SIGMAS) -> bool:
         """Judge a finite `norm` against those before it, and add it to them."""
         spike = False

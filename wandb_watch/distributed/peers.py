@@ -41,12 +41,23 @@ class Peers:
             return None
         return f"all {ranks.world} ranks" if self._together else f"rank {ranks.rank} of {ranks.world}"
 
+    @property
+    def merges(self) -> bool:
+        return self._ranks is not None and self._ranks.apart is None
+
     def join(self) -> None:
         """Make this rank known. The process group may be made after `watch`, but before the first step."""
         if self._ranks is None and is_distributed():
             options = self._options
             names = [node.name for node in self._sites.walk()]
-            settings = (options.log_freq, sorted(options.log), options.include, options.exclude, options.sentinel)
+            settings = (
+                options.log_freq,
+                sorted(options.log),
+                options.include,
+                options.exclude,
+                options.sentinel,
+                options.incidents,
+            )
             self._ranks = Ranks(repr((names, settings)), self._meter)
 
     def share(self, record: StepRecord, number: int) -> None:
@@ -59,7 +70,11 @@ class Peers:
         ranks = self._ranks
         if ranks is None or ranks.apart is not None:
             return
-        if record.sampled or (self._options.sentinel and any(site.shards for site in record.parameters)):
+        if (
+            record.sampled
+            or self._options.incidents
+            or (self._options.sentinel and any(site.shards for site in record.parameters))
+        ):
             job = Job(number, record, self._sites.tensor_parallel)
             self._merging[record] = ranks.submit(job)
 

@@ -27,6 +27,7 @@ from .exchange import PATIENCE, Apart, Exchange, Shares, was_given_up
 
 # A number that is the same on all ranks if the plain parameters are true replicas.
 _LIKENESS = m.Measurement("likeness", "step", {"high": m.MAX, "low": m.MIN})
+_INCIDENTS = m.Measurement("incidents", "step", {"ranks": m.SUM})
 _joined: Counter[str] = Counter()
 
 
@@ -75,6 +76,7 @@ class Ranks:
             *m.FAILED.values(),
             m.SHARDED,
             m.LOSS,
+            _INCIDENTS,
             replicas.COMPARED,
             _LIKENESS,
         ]
@@ -137,11 +139,20 @@ class Ranks:
                 shares[_key(place)] = own[place] / self.world
             elif place.measurement.on not in ("activations", "step") and place.site in copies:
                 shares[_key(place)] = self._divided(place, own[place], copies[place.site])
+        seen = {(_INCIDENTS, "", 0, ()): np.ones(1)} if record.incident else {}
         reduced = self._exchange.reduce(
-            {**shares, **({**_likeness(own, copies), **replicas.shares(record, own)} if record.sampled else {})},
+            {
+                **shares,
+                **seen,
+                **({**_likeness(own, copies), **replicas.shares(record, own)} if record.sampled else {}),
+            },
             record.sampled,
         )
         facts = self._comparison.facts(record, own, reduced, self._exchange) if record.sampled else {}
+        if (_INCIDENTS, "", 0, ()) in reduced:
+            notes = self._exchange.swap("incidents", json.dumps(record.incident), list(range(self.world)))
+            found = [each for each in (record.incident, *map(json.loads, notes)) if each]
+            facts["incident"] = max(found, key=lambda each: (each["weight"], -each["rank"]))
         if promised := bool(own.of(m.REPLICAS)):
             facts |= {"gradients_differ": True} if _differ(reduced, "gradients") else {}
         if _differ(reduced, "weights") and not (promised or (record.loop and record.loop.get("data_group"))):
@@ -152,7 +163,7 @@ class Ranks:
             key = next((key for key in (_key(place), _key(place, len(job.peers))) if key in shares), None)
             merged.write_whole(*((self._meter.place(*key), reduced[key]) if key else (place, own[place])))
         for key, values in reduced.items():
-            if key not in shares and key[0] not in (_LIKENESS, replicas.COMPARED):
+            if key not in shares and key[0] not in (_LIKENESS, _INCIDENTS, replicas.COMPARED):
                 merged.write_whole(self._meter.place(*key), values)
         return Merged(merged.totals(), {"watch/ranks": float(self.world)}, _differ(reduced, "gradients"), facts)
 

@@ -70,13 +70,13 @@ class _Attached:
     def __call__(self, protocol: int) -> Any:
         module = self.module()
         assert module is not None
-        with _lifted([module]):
+        with lifted([module]):
             reduced: Any = module.__reduce_ex__(protocol)
             maker, args, *rest = reduced
             return (maker, tuple(map(_own_tables, args)), *map(_own_tables, rest))
 
     def _copy(self, name: str, *args: Any) -> Any:
-        with _lifted([module := self.module()]):
+        with lifted([module := self.module()]):
             return getattr(module, name)(*args)
 
 
@@ -93,7 +93,7 @@ def _attached(module: nn.Module) -> _Attached | None:
 
 
 @contextmanager
-def _lifted(modules: Any) -> Iterator[None]:
+def lifted(modules: Any) -> Iterator[None]:
     """Take everything of ours off these modules for the time of the block."""
     found = [(module, attached) for module in modules if (attached := _attached(module))]
     for module, attached in found:
@@ -115,7 +115,7 @@ def _keeping_fast_path(forward: Any) -> Callable[..., Any]:
             return forward(*args, **kwargs)
         if not roles.takes_fast_path(layer, args[0] if args else kwargs.get("src"), torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        with _lifted(layer.modules()):
+        with lifted(layer.modules()):
             return forward(*args, **kwargs)
 
     return run

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import itertools
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -61,6 +63,25 @@ def plain_tensors(value: Any, depth: int = 0) -> list[Tensor]:
         )
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
     return [x for item in itertools.islice(items, 16) if depth < _DEPTH for x in plain_tensors(item, depth + 1)]
+
+
+def mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    """`value`, with `function` applied to each tensor in its tuples, lists, mappings and dataclasses."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple | list):
+        items = [mapped(item, function) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        twin: Any = copy.copy(value)
+        for key, item in value.items():
+            twin[key] = mapped(item, function)
+        return twin
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
+        twin = copy.copy(value)
+        vars(twin).update(mapped(vars(value), function))
+        return twin
+    return value
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..messages import Messages
 from ..options import Patterns, strings, whole_number
+from .coord_refined import Refinement
 from .coord_result import TOLERANCE, CoordCheck, checked_tolerance
 from .coord_sizes import Multiplier, Size, SizeRecorder, attribute_of
 
@@ -36,6 +37,7 @@ def coord_check(
     readout: Patterns = None,
     tolerance: float = TOLERANCE,
     progress: bool = True,
+    refined: bool = False,
 ) -> CoordCheck:
     """Train `steps` steps at each width and seed, and judge how sizes scale with width.
 
@@ -65,7 +67,7 @@ def coord_check(
         data = _first(batches, steps)
         for width, seed in track(trials, "Coordinate check", console=console, transient=True, disable=not progress):
             torch.manual_seed(seed)
-            frames[width].append(pd.DataFrame(_trial(build, width, loss_fn, data, multipliers or {})))
+            frames[width].append(pd.DataFrame(_trial(build, width, loss_fn, data, multipliers or {}, refined)))
     return CoordCheck.from_frames(frames, readout=readout, tolerance=tolerance)
 
 
@@ -94,13 +96,21 @@ def _multiplier(given: Any, model: nn.Module, width: int) -> Multiplier:
 
 
 def _trial(
-    build: Callable[[int], Any], width: int, loss_fn: LossFunction, data: list[Any], multipliers: Multipliers
+    build: Callable[[int], Any],
+    width: int,
+    loss_fn: LossFunction,
+    data: list[Any],
+    multipliers: Multipliers,
+    refined: bool,
 ) -> list[Size]:
     model, optimizers = _built(build, width)
     own = {name: _multiplier(given, model, width) for name, given in multipliers.items()}
     recorder = SizeRecorder(model, own, Messages(strict=True))
+    refinement, parts = Refinement(model, recorder) if refined else None, list[Size]()
     try:
         for t, batch in enumerate(data):
+            if refinement and t:
+                parts += refinement.sizes(functools.partial(loss_fn, model, batch), t)
             model.zero_grad()
             recorder.listen(True)
             loss = loss_fn(model, batch)
@@ -120,4 +130,4 @@ def _trial(
             f"No parameter changed at width {width}, so the check would say nothing. Does the optimizer hold "
             "this model's parameters, with a learning rate above 0?"
         )
-    return rows
+    return rows + parts

@@ -13,17 +13,25 @@ from ..charts.palette import FAILED, depth_colours
 from ..messages import printable, some
 from ..options import one_of
 from ..record.keys import parent_of
-from .coord_slopes import FAULTS, TYPES, signed
+from .coord_slopes import FAULTS, OF_LAYERS, TYPES, signed
 
 if TYPE_CHECKING:
     from .coord_result import CoordCheck
 
 _PANELS = 8
-_TITLES = {"out": "Layer outputs", "param": "Parameters", "delta": "Change of each parameter in the step"}
+_TITLES = {
+    "out": "Layer outputs",
+    "param": "Parameters",
+    "delta": "Change of each parameter in the step",
+    "own": "Effect of each layer's own updates",
+    "inherited": "Effect of each layer's changed input",
+}
 _CAPTIONS = {
     "out": "Under muP the lines are level. The readout may fall in the first steps.",
     "param": "Lines may fall with width, and must not rise.",
     "delta": "Under muP a hidden matrix's line falls as 1 / width, and those of inputs and biases are level.",
+    "own": "Under muP the lines become level. One that falls is of a layer that stops learning as it gets wider.",
+    "inherited": "Lines must not rise. One that does only follows a fault in an earlier layer.",
 }
 
 
@@ -43,7 +51,7 @@ def _rows(check: CoordCheck, kind: str) -> list[dict[str, Any]]:
             "size": row["l1"],
             "slope": signed(row["slope"]),
             "verdict": "fails" if row["verdict"] in FAULTS else "passes",
-            "origin": [row["module"] if kind == "out" else parent_of(row["module"])] == check.failures[:1],
+            "origin": [row["module"] if kind in OF_LAYERS else parent_of(row["module"])] == check.failures[:1],
         }
         for row in rows.to_dict("records")
         if 0 < row["l1"] < np.inf  # a log axis has no place for the rest

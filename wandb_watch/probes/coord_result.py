@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..messages import printable, some
 from ..options import Patterns, matches, strings
-from .coord_slopes import FAULTS, TYPES, judged
+from .coord_slopes import FAULTS, TYPES, UNDECIDED, judged
 
 COLUMNS = ("l1", "module", "type", "t")
 TOLERANCE = 0.25  # half way from level to the smallest wrong exponent, 1/2
@@ -31,7 +31,7 @@ def _checked(frame: Any, columns: Sequence[str]) -> pd.DataFrame:
         raise ValueError(f"Coordinate data needs the columns {', '.join(columns)}; {some(missing)} is missing.")
     frame = frame[frame["type"].isin(TYPES)]  # a CSV log has other rows too
     if frame.empty:
-        raise ValueError(f"The coordinate data has no rows of type {', '.join(TYPES)}. Did the model take a step?")
+        raise ValueError(f"The coordinate data has no rows of type {', '.join(TYPES[:3])}. Did the model take a step?")
     return frame.astype({"l1": float, "module": str, "t": int})
 
 
@@ -50,6 +50,7 @@ class CoordCheck:
     """The verdict on a frame with the columns `width`, `l1`, `module`, `type` and `t`.
 
     `failures` names the layers that grow or vanish, the origin first, and `reasons` says why for each.
+    `undecided` names those that may do so by chance, if none fails.
     """
 
     def __init__(self, frame: pd.DataFrame, *, readout: Patterns = None, tolerance: float = TOLERANCE) -> None:
@@ -67,6 +68,7 @@ class CoordCheck:
             if slope.verdict in FAULTS:
                 self.reasons.setdefault(slope.layer, slope.reason())
         self.failures = list(self.reasons)
+        self.undecided = list(dict.fromkeys(s.layer for s in slopes if s.verdict == UNDECIDED and not self.failures))
 
     @classmethod
     def from_frames(
@@ -88,7 +90,7 @@ class CoordCheck:
 
     @property
     def passed(self) -> bool:
-        return not self.failures
+        return not (self.failures or self.undecided)
 
     @property
     def verdict(self) -> str:
@@ -96,6 +98,11 @@ class CoordCheck:
         span = f"from width {self.widths[0]} to {self.widths[-1]}"
         if self.passed:
             return f"Passed: no layer grows or vanishes {span}."
+        if self.undecided:
+            return (
+                f"Undecided: {some(self.undecided)} went off level {span}, as a correct model may by chance when "
+                "training is unstable or has one seed. Check again with more seeds, or at a lower learning rate."
+            )
         count = f"{len(self.failures)} layers do" if len(self.failures) > 1 else "1 layer does"
         return f"Failed: {count} not scale as muP requires {span}. It starts at {self.failures[0]}."
 

@@ -78,7 +78,7 @@ def _own_multiplier(module: nn.Module | None, attribute: str) -> Any:
     return getattr(module, f"{attribute.removesuffix(_UNSCALED)}_multiplier", None)
 
 
-def _layer_name(node: Node) -> str | None:
+def layer_name(node: Node) -> str | None:
     """The name under which the module's output is recorded, if it is a layer."""
     module = node.module
     if roles.is_multihead(module):  # it never calls its out_proj, whose output it returns
@@ -98,7 +98,7 @@ class SizeRecorder(Owner, ForwardMeasurer, ParameterMeasurer):
         self._sites = Sites({"": model}, Options(), messages)
         nodes = [node for node in self._sites.walk() if node.reachable]
         self._multipliers = _assigned(multipliers, [node.name for node in nodes])
-        self._layers = [plain_site(name, node) for node in nodes if (name := _layer_name(node))]
+        self._layers = [plain_site(name, node) for node in nodes if (name := layer_name(node))]
         self._sent: deque[StepRecord] = deque()
         self._listening, self._t = False, 0
         self._recorder = Recorder(self._sites, self.meter.slots, self, messages, self, self, gradients=False)
@@ -143,12 +143,12 @@ class SizeRecorder(Owner, ForwardMeasurer, ParameterMeasurer):
 
     def returned(self, call: Call, output: Tensor) -> None:
         if (x := dense(output)) is not None:
-            self.meter.measure(call.into, _OUT, call.site.name, _absolute, x, self._multiplier(call.site.name))
+            self.meter.measure(call.into, _OUT, call.site.name, _absolute, x, self.multiplier(call.site.name))
 
     def snapshot(self, into: Buffer) -> Snapshot:
         return _Weights(self, into)
 
-    def _multiplier(self, layer: str) -> Any:
+    def multiplier(self, layer: str) -> Any:
         return self._multipliers[layer]() if layer in self._multipliers else 1.0
 
     def effective(self) -> Iterator[tuple[str, Tensor]]:
@@ -159,7 +159,7 @@ class SizeRecorder(Owner, ForwardMeasurer, ParameterMeasurer):
 
     def _scaled(self, site: ParameterSite, x: Tensor) -> tuple[str, Tensor]:
         own = _own_multiplier(site.owner(), site.attribute)
-        for factor in (1.0 if own is None else own, self._multiplier(parent_of(site.name))):
+        for factor in (1.0 if own is None else own, self.multiplier(parent_of(site.name))):
             x = x * (factor.to(x.device) if isinstance(factor, Tensor) else factor)
         return site.name if own is None else site.name.removesuffix(_UNSCALED), x
 

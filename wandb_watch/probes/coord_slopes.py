@@ -11,11 +11,14 @@ import pandas as pd
 
 from ..record.keys import parent_of
 
-TYPES = ("out", "param", "delta")
+TYPES = ("out", "param", "delta", "own", "inherited")
+OF_LAYERS = ("own", "inherited", "out")  # the most telling first
 FAULTS = ("grows", "vanishes", "not finite")
+UNDECIDED = "undecided"
 
 # A key's bias has no gradient in exact arithmetic, and Adam turns the rounding error into a tiny update.
 _NEGLIGIBLE = 0.02
+_UNSTABLE = 3.0  # times its initial size, which the output of a hidden layer passes when the rate is too high
 
 
 def signed(slope: float) -> str:
@@ -36,11 +39,17 @@ class Slope(NamedTuple):
 
     @property
     def layer(self) -> str:
-        return self.module if self.type == "out" else parent_of(self.module)
+        return self.module if self.type in OF_LAYERS else parent_of(self.module)
 
     def reason(self) -> str:
         name = self.module.rpartition(".")[2]
-        what = {"out": "its output", "param": f"its {name}", "delta": f"the change of its {name}"}[self.type]
+        what = {
+            "out": "its output",
+            "param": f"its {name}",
+            "delta": f"the change of its {name}",
+            "own": "the effect of its own updates",
+            "inherited": "the effect of its changed input",
+        }[self.type]
         if self.verdict == "not finite":
             return f"{what} is not finite at step {self.t}"
         if math.isinf(self.slope):
@@ -80,7 +89,8 @@ def _fitted(frame: pd.DataFrame) -> list[Slope]:
             slopes.append(Slope(module, kind, int(t), *_fit(widths[rows], sizes[rows])))
         else:
             slopes.append(Slope(module, kind, int(t), math.nan, 0.0, verdict="not finite"))
-    return sorted(slopes, key=lambda s: (s.t, TYPES.index(s.type), layers.get(s.layer, len(layers))))
+    order = {kind: (0, i) for i, kind in enumerate(OF_LAYERS)} | {"param": (1, 0), "delta": (2, 0)}
+    return sorted(slopes, key=lambda s: (s.t, order[s.type][0], layers.get(s.layer, len(layers)), order[s.type]))
 
 
 def _noise(frame: pd.DataFrame) -> set[str]:
@@ -89,15 +99,25 @@ def _noise(frame: pd.DataFrame) -> set[str]:
     return set(changes.index[changes < _NEGLIGIBLE * changes[changes > 0].median()])
 
 
+def _is_unstable(frame: pd.DataFrame, readouts: Collection[str]) -> bool:
+    """Whether a hidden output blows up even in the narrowest model. Chance then rules the later steps."""
+    own = frame[(frame.type == "out") & (frame.width == frame.width.min()) & ~frame.module.isin(readouts)]
+    sizes = own.groupby(["t", "module"]).l1.mean().unstack()
+    start = sizes.iloc[:1].max()
+    return bool((sizes.max() > _UNSTABLE * start.where(start > 0)).any())
+
+
 def judged(frame: pd.DataFrame, readouts: Collection[str], tolerance: float) -> list[Slope]:
     """A slope for each module, type and step, with its verdict."""
     slopes = _fitted(frame)
     first, last = slopes[0].t, slopes[-1].t
     start = {(s.module, s.type): s.slope for s in slopes if s.t == first and math.isfinite(s.slope)}
     onset = {s[:2]: s.t for s in reversed(slopes) if not math.isnan(s.slope)}
-    noise = _noise(frame)
+    noise, unstable = _noise(frame), _is_unstable(frame, readouts)
 
     def allowed(s: Slope) -> tuple[float, float]:
+        if s.type in ("own", "inherited"):  # behind a small readout, the first updates are smaller than they will be
+            return 0.0 if (s.type, s.t) == ("own", last) else -math.inf, 0.0
         if s.type == "out":
             if s.module not in readouts:
                 return 0.0, 0.0
@@ -123,6 +143,9 @@ def judged(frame: pd.DataFrame, readouts: Collection[str], tolerance: float) -> 
         low, high = allowed(s)
         room = max(tolerance, 2 * s.error)
         verdict = "grows" if s.slope > high + room else "vanishes" if s.slope < low - room else s.verdict
+        narrow = not s.error and low - 1.6 * room <= s.slope <= high + 1.6 * room  # one seed shows no spread
+        if verdict in FAULTS[:2] and s.type in OF_LAYERS and (narrow or (unstable and s.t > first + 1)):
+            verdict = UNDECIDED
         return s._replace(low=low, high=high, verdict="zero" if verdict == "ok" and math.isnan(s.slope) else verdict)
 
     return [judge(s) for s in slopes]

@@ -62,6 +62,11 @@ class Facts:
     values: Mapping[str, Any]
     skipped = False
 
+    @property
+    def aside(self) -> bool:
+        """Whether they tell of a stall or an incident, and not of a step that has been taken."""
+        return "stall" in self.values or "incident" in self.values
+
     def __getitem__(self, name: str) -> Any:
         """The fact, or None if it is not known."""
         return self.values.get(name)

@@ -63,11 +63,11 @@ def _continued(events: Iterable[Event]) -> list[Event]:
         if not isinstance(event, Finding) and not event.skipped:
             # A sample may follow the Step of the same or a later step; nothing else may go back.
             before: tuple[type, ...] = (Sample,) if isinstance(event, Sample) else (Sample, Step)
-            before += (Facts,) if isinstance(event, Facts) and "stall" not in event.values else ()
+            before += (Facts,) if isinstance(event, Facts) and not event.aside else ()
             if any(kind in last and event.step <= last[kind] for kind in before):
                 history = [earlier for earlier in history if earlier.step < event.step]
                 last.clear()
-            if not (isinstance(event, Facts) and "stall" in event.values):  # that step is still to be taken
+            if not (isinstance(event, Facts) and event.aside):  # that step is still to be taken
                 last[type(event)] = event.step
         history.append(event)
     return history

@@ -208,8 +208,9 @@ def _packed(kinds: list[list[Any]], device: torch.device | None) -> np.ndarray |
 def on_host(pieces: Sequence[Any]) -> list[float]:
     """The values of these numbers. For those on a device, this waits."""
     values = list(pieces)
-    for kind in {(piece.device, piece.dtype) for piece in pieces if isinstance(piece, Tensor)}:
-        own = [i for i, piece in enumerate(pieces) if isinstance(piece, Tensor) and (piece.device, piece.dtype) == kind]
-        for i, value in zip(own, HostCopy(torch.stack([pieces[i] for i in own])).array().tolist(), strict=True):
+    for device in {piece.device for piece in pieces if isinstance(piece, Tensor)}:
+        own = [i for i, piece in enumerate(pieces) if isinstance(piece, Tensor) and piece.device == device]
+        vector = torch.stack([pieces[i].to(wide_dtype(device)) for i in own])
+        for i, value in zip(own, HostCopy(vector).array().tolist(), strict=True):
             values[i] = value
     return values

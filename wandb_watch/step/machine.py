@@ -70,6 +70,22 @@ class Owner:
         """Called after every step, unguarded: what it raises is the user's own."""
 
 
+class Witness:
+    """Sees the events of every step as they happen, and may wait for a device. This base class does nothing."""
+
+    def arm(self, on: bool) -> None: ...
+
+    def backward_starts(self) -> None: ...
+
+    def backward_ended(self, reading: Reading | None, loss: Any) -> None: ...
+
+    def before_update(self) -> None:
+        """The weights may change next."""
+
+    def forget(self) -> None:
+        """The step has ended, or its gradients were thrown away."""
+
+
 class Machine:
     """Turns events into one `StepRecord` for each step."""
 

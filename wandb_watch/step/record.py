@@ -19,6 +19,7 @@ class StepRecord:
     stepped: set[str] = field(default_factory=set)  # the parameters whose optimizer has stepped
     facts: dict[str, list[str]] = field(default_factory=dict)  # sites that share a property
     loop: dict[str, Any] | None = None  # what the loop did, on a step that is checked
+    incident: dict[str, Any] | None = None  # this rank's, until the ranks have compared theirs
     counted: bool = True  # False for what was seen by a clock that never moved
     read_late: bool = False  # its gradients were read at the optimizer's step, and not at the end of backward
     may_be_skipped: bool = False  # the buffer has the flag

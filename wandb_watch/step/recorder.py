@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
@@ -28,7 +28,7 @@ from .by_hand import ByHand
 from .clock import Clock
 from .forward import Forward
 from .gradients import Gradients
-from .machine import Event, Machine, Owner, Phase
+from .machine import Event, Machine, Owner, Phase, Witness
 from .passes import Passes
 
 _ASKED = (8, 200)  # backward passes without a step, at which the rules are asked about it
@@ -67,6 +67,7 @@ class Recorder:
         gradients: bool = True,
         norms: bool = False,
         trace: bool = True,
+        witness: Callable[[Boundary], Witness] = lambda boundary: Witness(),
     ) -> None:
         self._sites, self._owner, self._messages = sites, owner, messages
         self._kind, self._reads, self._norms = clock, gradients and clock != "forward", norms
@@ -75,6 +76,7 @@ class Recorder:
         self._clock, self._by_hand = Clock(sites, messages), ByHand(sites)
         self._gradients = Gradients(sites, measurer, slots, messages)
         self._forward = Forward(activations or ForwardMeasurer(), passes, self, boundary, messages, trace)
+        self._witness = witness(boundary)
         self._facts = LoopFacts(sites, slots)
         self.machine = Machine(sites, slots, measurer, passes, self._gradients, self._clock, self._facts, owner)
         self._told = clock == "manual"  # the user says when a step is taken
@@ -82,6 +84,7 @@ class Recorder:
         self._armed_between = False  # perhaps after the step's forward pass
         self._paused = self._backwards = 0
         self._call_back = False
+        self._closure_is_empty, self._backwards_before = True, 0  # as Lightning's is under manual optimization
         # That of the training loop. Torch may crash if gradients are read on another while the loop changes them.
         self._thread: int | None = None
         heard: dict[str, Any] = {"backward_starts": self._backward_starts, "backward_ends": self._backward_ends}
@@ -130,6 +133,7 @@ class Recorder:
         if machine.phase is Phase.IDLE and not on:
             machine.drop_early_snapshot()
         self._stale, self._armed_between = machine.armed, False
+        self._witness.arm(on)
         ahead, checked = int(machine.waiting), machine.record is not None and machine.record.loop is not None
         self._facts.on = machine.reads and (checked or self._owner.wants_facts(ahead, machine.armed))
         self._forward.arm(machine.armed, roots=on and self._kind == "forward")
@@ -166,6 +170,7 @@ class Recorder:
             self._forward.end_calls()
             self.machine.handle(event, *args)
         finally:
+            self._witness.forget()
             self.arm()
         self._owner.poll()
 
@@ -202,7 +207,7 @@ class Recorder:
     def hear(self, what: str, call: Any) -> None:
         if hook := self._hooks.get(what):
             hook(call)
-            if self._call_back and self._thread == threading.get_ident() and what != "step_starts":
+            if self._call_back and self._thread == threading.get_ident():
                 self._call_back = False
                 self._owner.call_back()
 
@@ -224,6 +229,8 @@ class Recorder:
             self.arm(too_late=True)
         if cleared := self._gradients.were_cleared(stamps, may_wait=machine.armed):
             machine.handle(Event.CLEARED)
+            self._witness.forget()
+        self._witness.backward_starts()
         if machine.phase is not Phase.SEARCHING:
             self._facts.backward_starts(call, cleared)
 
@@ -242,9 +249,15 @@ class Recorder:
             return
         if call.failed:
             self.machine.handle(Event.CLEARED)
+            self._witness.forget()
             return
         self._backwards += 1
-        self.machine.handle(Event.BACKWARD, stamps, call.scale, _loss_of(call))
+        self.machine.handle(Event.BACKWARD, stamps, call.scale, loss := _loss_of(call))
+        if self.machine.phase is not Phase.SEARCHING:
+            self._witness.backward_ended(self._gradients.reading, loss)
+            unannounced = not self._clock.has_optimizer and (self._told or self.machine.steps > 0)
+            if self.machine.phase is Phase.STEPPING or unannounced:  # nothing more is heard before the update
+                self._before_update()
         if self._infers:
             self._by_hand.remember()
             if not self.machine.armed and not self._paused and self._owner.wants_sample(1):
@@ -263,12 +276,19 @@ class Recorder:
             self._call_back = True
             self._owner.stalled(self._facts.stall() | {"closing": closing})
 
+    def _before_update(self) -> None:
+        self._call_back = True  # so that `on_finding` can stop the loop while the weights are whole
+        self._witness.before_update()
+
     def _step_starts(self, call: OptimizerStep) -> None:
         if not self._sites.models:
             self._owner.poll()
         elif self._clock.begin(call.optimizer):
             self._refresh()
             self.machine.handle(Event.STEP_STARTS, call, self._clock.names)
+            if not call.has_closure or self._closure_is_empty:
+                self._before_update()
+            self._backwards_before = self._backwards
         elif self.machine.steps < FIRST_STEPS:
             self._facts.stranger_steps(call.optimizer)
 
@@ -279,8 +299,10 @@ class Recorder:
 
     def _step_ends(self, call: OptimizerStep) -> None:
         if self._clock.end():
+            self._closure_is_empty = self._backwards == self._backwards_before
             self._counted(Event.STEP_ENDS, call, self._clock.names)
 
     def _step_skipped(self, call: OptimizerStep) -> None:
         if (names := self._clock.adopt(call.optimizer)) is not None:
+            self._before_update()
             self._counted(Event.SKIPPED, call, names)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..diffs.result import first_beyond
 from ..messages import some
 from ..record.keys import block_of, is_within, parent_of
 from .summary import Curve, Layers, RunSummary
@@ -180,10 +181,10 @@ def difference(run: RunSummary, other: RunSummary) -> Difference:
                 layers[layer] = new
         if len(layers) == SHOWN:
             break
-    first = np.flatnonzero(parted == min(parted.min(), len(steps) - 1))
-    if len(first) and all(layer.parted != steps[parted.min()] for layer in layers.values()):
+    row, first = first_beyond(lasting, np.log(FACTOR)) or (0, np.zeros(0, int))
+    if len(first) and all(layer.parted != steps[row] for layer in layers.values()):
         # The layer that parted first has a row, even if others end up further apart.
         origin = described(first[np.argmax(widest[first])])
         layers = {**dict(list(layers.items())[: SHOWN - 1]), "": origin}
     sites = list(dict.fromkeys(_layer(*ours.columns[left[column]]) for column in first))
-    return Difference(run.name, other.name, int(steps[parted.min()]) if sites else None, sites, list(layers.values()))
+    return Difference(run.name, other.name, int(steps[row]) if sites else None, sites, list(layers.values()))

@@ -72,7 +72,7 @@ def explains(earlier: Finding, later: Finding) -> bool:
     """Whether `later` is one more symptom of `earlier`."""
     if later.kind not in _KINDS:  # a user's own rule
         return False
-    if is_fatal(earlier):
+    if is_fatal(earlier) or ("phase" in earlier.evidence and (earlier.kind, earlier.step) == (later.kind, later.step)):
         return True
     cause = earlier.evidence.get("cause")
     if cause == "spike":

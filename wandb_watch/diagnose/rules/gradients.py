@@ -11,6 +11,7 @@ from ...messages import some
 from ...record.events import Finding, Step
 from ...record.keys import GRAD_NORM, ROOT, make_key
 from ..evidence import Streaks, finite, holder, in_execution_order, matrices
+from ..incidents import HINT
 from ..rule import Rule
 from ..spikes import SIGMAS, NormHistory
 from ..view import View
@@ -20,7 +21,7 @@ class GradientSpike(Rule):
     """Every spike is a finding. It is a warning if it is large and is the first, much worse, or long after the last."""
 
     kind = "grad_spike"
-    remedy = "inspect that step's batch, and clip gradients."
+    remedy = "inspect that step's batch, and clip gradients." + HINT
     threshold = SIGMAS
     recurs = True
     _ECHO, _LONG = 16, 1000  # steps
@@ -39,10 +40,7 @@ class GradientSpike(Rule):
             return
         usual = self._history.quantile(0.5)
         news = step.step - self._told[0] >= self._LONG or (norm > 5 * self._told[1] and step.step - last > self._ECHO)
-        # An odd batch of real text gives up to ten times the median, and does no harm. Nor does one that is
-        # not far beyond the larger of the recent norms.
-        large = norm > self.threshold * max(1.25 * usual, 0.75 * self._history.quantile(0.9))
-        severity = "warning" if news and large else "info"
+        severity = "warning" if news and self._history.is_large(norm, self.threshold) else "info"
         self._told = (step.step, norm) if severity == "warning" else self._told
         carriers = _most_of(step.carriers or {}, norm)
         text = f"The gradient norm is {norm:.3g}, {norm / usual:.3g} times its recent median."

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ...record.events import FIRST_STEPS, Facts, Finding, Step
 from ...record.keys import GRAD_NORM, LOSS, ROOT, make_key, parent_of, parse_key
 from ..evidence import Streaks, finite, holder, in_execution_order, matrices, share, typical
+from ..incidents import HINT
 from ..rule import Rule
 from ..view import View
 
@@ -105,7 +106,9 @@ class NonFinite(Rule):
 
     def _critical(self, site: str, step: int, text: str, key: str) -> Finding:
         found = self.finding(site, step, text, "critical", key=key)
-        return next((replace(found, remedy=remedy) for words, remedy in _REMEDIES.items() if words in text), found)
+        return replace(
+            found, remedy=next((own for words, own in _REMEDIES.items() if words in text), self.remedy) + HINT
+        )
 
     def _in_forward(self, sample: View, weights: list[str], harmless: bool) -> Finding:
         site, text, key = ROOT, "Its output is not finite.", "watch/nonfinite"

@@ -1,0 +1,61 @@
+"""The finding of a step that was traced."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ..messages import some
+from ..record.events import Finding
+from ..record.keys import GRAD_NORM
+
+HINT = " With incidents=True, the watcher finds the example and the line."
+_EVIDENCE = ("phase", "operation", "source", "micro_batch", "examples", "rank", "incident", "median", "not_traced")
+# By phase: what happened, and the remedy.
+_NONFINITE = {
+    "input": ("The batch is not finite as it comes in", "mend those rows of the data, or the code that prepares them."),
+    "forward": ("The forward pass stops being finite", "guard that operation, or run it in float32 or bfloat16."),
+    "loss": ("The output is finite and the loss or its gradient is not", "check those rows' targets, and the loss."),
+    "backward": (
+        "Only the backward pass stops being finite",
+        "keep that operation away from where its slope is infinite.",
+    ),
+    "optimizer": ("Its weights came out of the step not finite", "check the optimizer's eps, and lower its rate."),
+}
+_SPIKE = {
+    "input": ("Its inputs stand out", "clean or clip those rows of the data."),
+    "forward": ("Its activations first stand out", "look at what those rows do to that layer, and clip gradients."),
+    "loss": ("It comes in through the loss", "check those rows' labels and weights, and clip gradients."),
+    "backward": ("The backward pass blows it up", "keep that layer away from where its slope is steep."),
+}
+
+
+def finding_of(incident: Mapping[str, Any]) -> Finding:
+    phase, spike, examples = incident["phase"], incident["spike"], incident["examples"]
+    text, remedy = (_SPIKE if spike else _NONFINITE)[phase]
+    if operation := incident.get("operation"):
+        text += f" in {operation}" + (f" at {os.path.basename(incident['source'])}" if incident.get("source") else "")
+    if reason := incident.get("not_traced"):
+        text = f"The pass was not run again, since {reason}" + ("; its batch is saved" if incident["incident"] else "")
+        remedy = "replay the incident on a model that is whole, in one process."
+    elif not incident["weight"]:
+        text, remedy = (
+            "It did not come again when the pass was traced",
+            "look at gradient hooks, and at code outside the model.",
+        )
+    if spike:
+        text = (
+            f"The gradient norm is {incident['norm']:.3g}, {incident['norm'] / incident['median']:.3g} times its "
+            f"recent median. {text}"
+        )
+    if phase != "optimizer":
+        rows = f"row{'s' * (len(examples) > 1)} {some(map(str, examples), 8)} of " if examples else ""
+        text += f". It is in {rows}micro-batch {incident['micro_batch']}, on rank {incident['rank']}"
+    severity = (
+        ("warning" if incident["large"] else "info") if spike else "warning" if incident["harmless"] else "critical"
+    )
+    evidence = {"key": GRAD_NORM, **{name: incident[name] for name in _EVIDENCE if name in incident}}
+    step = max(incident["step"] - (phase == "optimizer"), 0)  # it shows on the step after
+    kind = "grad_spike" if spike else "nonfinite"
+    return Finding(kind, severity, incident["prefix"] + incident["site"], step, f"{text}.", evidence, remedy)

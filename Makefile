@@ -43,7 +43,7 @@ wheel: .venv/dev
 # Each floor of pyproject.toml, as an exact version. A torch that $(PYTHON) already has is used if it fits.
 oldest:
 	$(PYTHON) -m venv --system-site-packages .venv-oldest
-	grep -oE '"(torch|wandb|wandb-workspaces|lightning)>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' \
+	grep -oE '"(torch|wandb|wandb-workspaces|lightning|transformers|accelerate)>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' \
 		| sed '/^lightning/{p;s/^/pytorch-/;}' > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/floors.txt --editable ".[test]"
 	.venv-oldest/bin/python -m pytest $(TESTS) --numprocesses 2 --dist loadfile

@@ -38,6 +38,7 @@ class MockServer:
         self.requests = []  # (operation, variables)
         self.unknown = []  # (operation, query)
         self.files = {}
+        self.history = []  # the rows of an online run, as JSON
         self.views = {}  # by id
         viewer = {"id": "user-1", "entity": "team", "username": "user", "teams": {"edges": []}}
         self.operations = {
@@ -130,6 +131,10 @@ class MockServer:
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self._body()
+        if self.path.endswith("file_stream"):
+            self.server.mock.history += (
+                json.loads(body).get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+            )
         status, answer = self.server.mock._answer(json.loads(body)) if self.path == "/graphql" else (200, {})
         self._send(status, json.dumps(answer).encode())
 

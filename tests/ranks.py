@@ -4,9 +4,11 @@ import logging
 import os
 import pickle
 import sys
+import threading
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -204,6 +206,18 @@ def incident(wrap=DDP):
 
 def incident_sharded():
     return incident(shard)
+
+
+def gloo_hangs(connect=lambda *given: threading.Event().wait()):
+    model = DDP(loops.build())
+    with mock.patch.object(dist, "ProcessGroupGloo", connect), watch(model, 2) as watcher:
+        return fitted(model, watcher)
+
+
+def gloo_has_no_interface():
+    """Only on rank 1, so that rank 0 waits for it."""
+    with mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "none0"} if dist.get_rank() else {}):
+        return gloo_hangs(dist.ProcessGroupGloo)
 
 
 def stages():

@@ -18,7 +18,7 @@ PACKAGE = Path(wandb_watch.__file__).parent
 ORDER = [
     "messages", "_compat", "record", "schema", "terminal", "diagnose", "reduce", "options", "model", "hooks", "measure",
     "facts", "step", "distributed", "sampler", "trace", "incidents", "charts", "publish", "pipeline", "watcher",
-    "diffs", "probes", "sweeps", "integrations", "demo", "cli",
+    "diffs", "probes", "sweeps", "integrations", "demo", "selfcheck", "cli",
 ]  # fmt: skip
 WITHOUT = {
     "torch": ("record", "schema", "terminal", "diagnose", "charts", "publish", "sweeps"),

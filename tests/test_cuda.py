@@ -1,6 +1,6 @@
 """The accelerator path. What needs a device skips without one; the rest runs on stand-ins."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from wandb_watch.demo.gpt import GPT, next_token_loss
 from wandb_watch.options import DEFAULT_LOG
-from wandb_watch.reduce import attention, buffer, kernels, moments, units, updates
+from wandb_watch.reduce import attention, buffer, kernels, moments, transfer, units, updates
 from wandb_watch.reduce.batches import Batcher
 from wandb_watch.reduce.histograms import histogram
 from wandb_watch.reduce.spectrum import spectrum
@@ -153,6 +153,57 @@ def test_a_skip_that_is_learnt_late_does_not_move_the_numbers_that_a_trainer_giv
             scaler.step(optimizer)
             scaler.update()
     assert dict(watcher.record["watch/grad_norm"]) == pytest.approx(norms)
+
+
+def test_a_device_without_events_is_read_only_with_a_sample(monkeypatch):
+    expected = mlp()
+    with watch(expected, 20) as plain:
+        train(expected, 45)
+    assert transfer.route(torch.device("meta")) == "held"
+    monkeypatch.setattr(transfer, "route", lambda device: "held")
+    monkeypatch.setattr(kernels, "native", None)
+    model, counts = mlp(), [transfer.HostCopy.waits]
+    with watch(model, 20) as watcher:
+        train(model, 45, after=lambda step: counts.append(transfer.HostCopy.waits))
+    assert [step for step in range(45) if counts[step + 1] > counts[step]] == [0, 9, 20, 40]
+    assert list(watcher.record["watch/grad_norm"]) == pytest.approx(list(plain.record["watch/grad_norm"]))
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_nothing_is_done_while_a_cuda_graph_is_captured(paused, as_accelerator, monkeypatch, said):
+    monkeypatch.setattr("wandb_watch._compat.pytorch.dispatch_modes", lambda: 0)  # let the mode see the watcher
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def launches(capturing):
+        with monkeypatch.context() as patch, Launches() as counter:
+            patch.setattr(torch.cuda, "is_initialized", lambda: capturing)
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+            patch.setattr(buffer, "HostCopy", None if capturing else buffer.HostCopy)
+            train(model, 1, lambda model, step: scaler.scale(mlp_loss(model, step)) / 2**16, optimizer)
+        return counter.count
+
+    bare = [launches(False), launches(False)][1]
+    with watch(model) as watcher:
+        assert launches(False) > bare
+        with watcher.pause() if paused else nullcontext():
+            assert [launches(True), launches(True)] == [bare, bare]
+        launches(False)
+    assert watcher.record.steps == [0, 1] and len(said("replays run no hooks")) == 1
+
+
+@needs_cuda
+def test_a_whole_step_can_be_captured():
+    model, x, graph = mlp().cuda(), torch.randn(8, 6, device="cuda"), torch.cuda.CUDAGraph()
+    optimizer, loss = torch.optim.Adam(model.parameters(), capturable=True), lambda m, step: m(x).square().mean()
+    with watch(model) as watcher:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            train(model, 3, loss, optimizer)
+        with torch.cuda.graph(graph):
+            train(model, 1, loss, optimizer)
+        before = model[0].weight.clone()
+        graph.replay()
+    assert not torch.equal(before, model[0].weight) and watcher.record.steps == [0, 1, 2]
 
 
 @contextmanager

@@ -20,7 +20,8 @@ from .support import assert_same_record, mlp, norm, rows, train, watch
 from .test_released import assert_as_released
 
 ON_TWO = (
-    "ddp ddp_compiled fsdp zero tensor_parallel skipped_expert rank_0_only rank_0_only_sharded one_rank_stops "
+    "gloo_hangs gloo_has_no_interface ddp ddp_compiled fsdp zero tensor_parallel skipped_expert rank_0_only "
+    "rank_0_only_sharded one_rank_stops "
     "one_reducer_fails spike stages averaged_by_hand averaged_by_hand_under_a_scaler sharded_scaler "
     "fsdp_of_one_unit ddp_bypassed flipped_bit same_batch same_batch_sharded local_sgd incident incident_sharded "
     "fsdp1 accelerate"
@@ -91,6 +92,13 @@ def test_an_incident_names_the_rank_that_saw_it_and_replays_in_one_process(two, 
     else:
         assert "not run again, since its weights are sharded; its batch is saved" in finding.message
     assert wandb_watch.replay(evidence["incident"], Rooted()).evidence["source"] == line_of("# forward")
+
+
+@pytest.mark.parametrize("scenario", ["gloo_hangs", "gloo_has_no_interface"])
+def test_without_gloo_the_ranks_merge_through_the_store_and_the_cause_is_named(two, scenario):
+    assert_merged(two(scenario), loops.plain())
+    assert [len(two(scenario, rank).said("GLOO_SOCKET_IFNAME")) for rank in (0, 1)] == [1, 1]
+    assert not two("ddp").said("gloo")
 
 
 def test_ddp(two, four):

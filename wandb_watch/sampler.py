@@ -33,6 +33,7 @@ from .step.recorder import Recorder
 from .step.schedule import Schedule
 
 _CARRIERS = 8
+_MOST_HELD = 1000  # steps on a device that cannot copy without a wait, and so copies with the next sample
 
 
 class Sink:
@@ -211,7 +212,8 @@ class Sampler(Owner):
         if unsure and (record.sampled or self._schedule.is_due(self.number)):
             for each in self._queue:
                 _number(*each)
-        self._deliver()
+        due = record.sampled or self._machine.steps == FIRST_STEPS or len(self._queue) >= _MOST_HELD
+        self._deliver(wait=due and record.buffer.is_held)
 
     def _deliver(self, wait: bool = False) -> None:
         """Hand on what has arrived, in order; with `wait`, everything."""

@@ -6,6 +6,7 @@ import atexit
 import gc
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -259,6 +260,8 @@ def watch(
     messages = Messages(strict)
     named = _prefixed(models, idx, None if run is False else active_run(run))
     folder = None if dir is None else Path(dir).expanduser().absolute()
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(dir)):
+        messages.warn(f"dir={str(dir)!r} looks like a URL, but only folders are written to, so it means {folder}.")
     if folder is not None and folder.is_file():
         raise NotADirectoryError(f"dir must be a folder, and {folder} is a file.")
     layout, max_keys = as_layout(dashboard) if dashboard else False, whole_number("max_keys", max_keys, 20)

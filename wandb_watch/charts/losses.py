@@ -12,12 +12,13 @@ from ..record.format import RecordError
 from ..record.keys import LOSS, STEP, parse_key
 from ..record.record import Record
 from ..record.rows import Picker
-from ..record.runfile import find_run_file, read_messages
+from ..record.runfile import find_run_file, read_messages, windows
 
 # For W&B to match by itself, when the run's own names are not known yet.
 USUAL_NAMES = r"^((train|training|val|valid|validation|eval|test)[/_.])?[Ll]oss([/_](step|epoch|train|val|test))?$"
 FRAMEWORK_STEPS = ("trainer/global_step", "train/global_step")
 _MAX_LOSSES = 6
+_WINDOWS = 200  # of 64 KiB each, which is all that is read of a longer file
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Losses:
     curves: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     placed: str = "exact"
     whole: bool = True  # W&B writes its file in blocks, so until the run has ended the last rows are missing
+    thinned: bool = False
 
 
 def is_loss(key: str, ours: set[str]) -> bool:
@@ -59,8 +61,8 @@ def our_steps(history: list[dict[str, Any]], rows: list[dict[str, Any]]) -> tupl
 def read_losses(record: Record) -> Losses:
     """The losses that the user logged; failing those, the one that the watcher saw."""
     losses = _logged_losses(record)
-    if not losses.curves and LOSS in record:
-        return Losses({LOSS: (record[LOSS].index.to_numpy(), record[LOSS].to_numpy(float))})
+    if (not losses.curves or (losses.thinned and losses.placed != "wandb")) and LOSS in record:
+        losses.curves[LOSS] = record[LOSS].index.to_numpy(), record[LOSS].to_numpy(float)
     return losses
 
 
@@ -72,7 +74,8 @@ def _logged_losses(record: Record) -> Losses:
     pick = Picker(("_step", STEP, *FRAMEWORK_STEPS), "loss")
     history, ended = [], False
     try:
-        for message in read_messages(path):
+        read = windows(path, _WINDOWS)
+        for message in (message for window in read for message in read_messages(path, window)):
             ended |= message.HasField("exit")
             if message.HasField("history") and _is_number((row := pick(message.history)).get("_step")):
                 history.append(row)
@@ -88,4 +91,4 @@ def _logged_losses(record: Record) -> Losses:
     for name in names[:_MAX_LOSSES]:
         has = [i for i, row in enumerate(rows) if _is_number(row.get(name))]
         curves[name] = steps[has], np.array([rows[i][name] for i in has], float)
-    return Losses(curves, placed, ended)
+    return Losses(curves, placed, ended, thinned=sum(map(len, read)) < read[-1].stop)

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from ..messages import printable
+from ..record.format import MAGIC, SUFFIX
 from .bundle import vega_bundle
 from .palette import CATEGORIES, RAMP
 
@@ -163,6 +164,8 @@ class Page:
         path = Path(path).expanduser()
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
+        if path.resolve().suffix.lower() in (SUFFIX, ".wandb", ".incident") or _is_record(path):
+            raise FileExistsError(f"{path} is the name of a run's own file. Name a page, such as report.html.")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(self.html, encoding="utf-8")
         self.path = path
@@ -177,6 +180,13 @@ class Page:
 
     def __repr__(self) -> str:
         return f"<Page {self.title!r}{f' at {self.path}' if self.path else ''}>"
+
+
+def _is_record(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def _item(item: Any, specs: list[dict[str, Any]]) -> str:

@@ -105,6 +105,7 @@ def _loss(chart: Chart, data: _Data) -> Figure | None:
     groups = [{"name": "", "series": [data.curve(name, *curve) for name, curve in losses.curves.items()]}]
     described = {"kind": "lines", "log": chart.panel.log, "overview": True, "ownSteps": losses.placed == "wandb"}
     caption = _PLACED[losses.placed] + ("" if losses.whole else " Its last steps may not be on disk yet.")
+    caption += " The run's file is long, so only stretches of your own loss are read." * losses.thinned
     return Figure({**described, "groups": groups, "shown": 0}, chart.panel.title, caption.strip())
 
 

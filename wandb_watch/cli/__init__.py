@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import io
+import sys
 
 import click
 
 from .. import __version__
 
-_COMMANDS = ["demo", "findings", "report", "compare", "diff", "dashboard"]
+_COMMANDS = ["demo", "findings", "report", "compare", "diff", "dashboard", "selfcheck"]
 
 
 class _Commands(click.Group):
@@ -23,3 +25,5 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """See inside PyTorch training runs."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -24,14 +24,23 @@ class BadInput(click.ClickException):
         super().__init__(printable(str(problem)))
 
 
-def open_record(path: Path) -> Record:
+def open_records(path: Path, apart: bool = True) -> list[Record]:
+    """A record for each job that wrote there, or one for all."""
     from ..record.format import RecordError
-    from ..record.load import load
+    from ..record.load import join, load, read_runs
 
     try:
-        return load(path)
+        runs, place = read_runs(path) if apart else ([], path)
+        records = [join(run, place / run[0].name if runs[1:] else place) for run in runs] or [load(path)]
     except (RecordError, OSError) as error:
         raise BadInput(error) from error
+    if not any(record.settings or record.events for record in records):
+        raise BadInput(f"{path} is an empty record, which says nothing about a run.")
+    return records
+
+
+def open_record(path: Path) -> Record:
+    return open_records(path, apart=False)[0]
 
 
 def _strict(value: Any) -> Any:

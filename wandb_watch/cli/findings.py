@@ -7,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from .common import echo_json, open_record
+from ..messages import printable
+from .common import echo_json, open_records
 
 
 @click.command()
@@ -22,10 +23,13 @@ def findings(run: Path, as_json: bool, fail_on: str) -> None:
     """
     from ..terminal import print_findings
 
-    record = open_record(run)
+    records = open_records(run)
+    found = [finding for record in records for finding in record.findings]
     if as_json:
-        echo_json([dataclasses.asdict(finding) for finding in record.findings])
-    else:
+        echo_json([dataclasses.asdict(finding) for finding in found])
+    for record in () if as_json else records:
+        if records[1:]:
+            click.echo(printable(f"{record.path}:"))
         print_findings(record)
     failing = {"warning": ("warning", "critical"), "critical": ("critical",), "never": ()}[fail_on]
-    raise SystemExit(int(any(finding.severity in failing for finding in record.findings)))
+    raise SystemExit(int(any(finding.severity in failing for finding in found)))

@@ -19,11 +19,8 @@ def report(run: Path, output: Path) -> None:
     The run may be finished, killed or still training. The page needs no network and no account.
     """
     from ..charts.report import report as draw
-    from ..record.format import SUFFIX
 
     record = open_record(run)
-    if output.suffix in (SUFFIX, ".wandb"):
-        raise BadInput(f"{output} is the name of a run's own file. Name a page, such as report.html.")
     try:
         draw(record, output)
     except (OSError, RuntimeError) as error:

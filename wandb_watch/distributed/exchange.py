@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -23,6 +24,7 @@ from ..schema.measurements import Measurement, Merge
 
 PATIENCE = 30.0  # seconds that a rank waits for another to reach the same step
 _ROLL_CALL = 1.0  # and for another to have called watch()
+_CONNECT = 0.5  # and for gloo, until which totals go through the store
 
 # By measurement, site, width and detail: the values of a place.
 Shares = Mapping[tuple[Any, ...], np.ndarray]
@@ -48,6 +50,9 @@ class Exchange:
         self._rank = rank
         self._world = world
         self._group: Any = None
+        self._connecting: threading.Thread | None = None
+        self._connected = False  # on all ranks
+        self.trouble: str | None = None  # why gloo is not used
         self._number = 0
         self._measurements = {of.name: of for of in measurements}
         self._slots = {True: Slots(), False: Slots()}  # the same on every rank: of samples, and of other steps
@@ -57,6 +62,9 @@ class Exchange:
         self._store.set("left", "1")
 
     def close(self) -> None:
+        if self._connecting is not None and self._group is None:
+            self._connecting.join(_CONNECT)
+            self.trouble = self.trouble or (None if self._group else "it is still waiting")
         self._group = None
 
     def _all_arrive(self, counter: str, seconds: float) -> bool:
@@ -123,18 +131,50 @@ class Exchange:
             for name, site, width, detail in json.loads(line):
                 slots.place(self._measurements[name], site, width, tuple(detail))
 
+    def _connect(self) -> None:
+        """On a thread of its own, since a wrong network interface makes it wait for its timeout."""
+        try:
+            # Not dist.new_group: that is itself a collective, and it renumbers the user's later groups.
+            store = dist.PrefixStore("gloo", self._store.clone())
+            self._group = dist.ProcessGroupGloo(store, self._rank, self._world, timedelta(seconds=PATIENCE))
+            self._store.add("connected", 1)
+        except RuntimeError as error:
+            self.trouble = str(error).partition("\n")[0]
+
+    def _has_gloo(self) -> bool:
+        if self._connecting is None and hasattr(self._store, "clone"):  # else it would hold the user's connection
+            self._connecting = threading.Thread(target=self._connect, name="wandb_watch gloo", daemon=True)
+            self._connecting.start()
+            self._connecting.join(_CONNECT)
+        if not self._connected:
+            verdict = str(self._store.add("connected", 0) >= self._world)
+            self._connected = self._store.compare_set(f"{self._number}/gloo", "", verdict) == b"True"
+        return self._connected
+
     def _all_reduce(self, array: np.ndarray, op: Any) -> None:
         if not len(array):
             return
-        if self._group is None:
-            # Not dist.new_group: that is itself a collective, and it renumbers the user's later groups.
-            store = dist.PrefixStore("gloo", self._store)
-            self._group = dist.ProcessGroupGloo(store, self._rank, self._world, timedelta(seconds=PATIENCE))
-        options = dist.AllreduceOptions()
-        options.reduceOp = op
-        self._group.allreduce([torch.from_numpy(array)], options).wait()
+        if self._has_gloo():
+            options = dist.AllreduceOptions()
+            options.reduceOp = op
+            self._group.allreduce([torch.from_numpy(array)], options).wait()
+            return
+        name, combine = ("sum", np.add) if op == dist.ReduceOp.SUM else ("max", np.maximum)
+        key = f"{self._number}/{name}"
+        if self._rank:
+            self._store.set(f"{key}/{self._rank}", array.tobytes())
+        self._barrier(f"{name}/given")
+        if not self._rank:
+            for rank in range(1, self._world):
+                combine(array, np.frombuffer(self._store.get(f"{key}/{rank}"), array.dtype), out=array)
+                self._store.delete_key(f"{key}/{rank}")
+            self._store.set(key, array.tobytes())
+        self._barrier(f"{name}/done")
+        array[:] = np.frombuffer(self._store.get(key), array.dtype)
 
     def _tidy(self, finished: int) -> None:
         if self._rank == 0:
-            for name in ("occasion", "fields", "ready", "ready/verdict", "notes", "notes/verdict"):
+            stored = () if self._connected else ("sum/given", "sum/done", "max/given", "max/done")
+            barriers = [name + part for name in ("ready", "notes", *stored) for part in ("", "/verdict")]
+            for name in ("occasion", "fields", *barriers, *(("gloo", "sum", "max") if stored else ())):
                 self._store.delete_key(f"{finished}/{name}")

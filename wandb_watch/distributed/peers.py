@@ -81,7 +81,7 @@ class Peers:
     def has_arrived(self, record: StepRecord, overtaken: bool) -> bool:
         """Ranks must act on a step at the same moment, so each gives it until it is `overtaken` by the next."""
         if self._ranks is not None and (record in self._merging or record.buffer.is_async):
-            return overtaken
+            return overtaken and (record in self._merging or not record.buffer.is_held)
         return record.buffer.ready()
 
     def resolve(self, record: StepRecord) -> Merged:
@@ -90,6 +90,7 @@ class Peers:
         if ranks is None:
             return Merged(record.buffer.totals())
         merged = ranks.result(self._merging.pop(record, None), record)
+        self._tell_of_gloo(ranks)
         if record.sampled and self._together is None:
             self._together = "watch/ranks" in merged.marks
         if record.sampled and "watch/rank" in merged.marks:
@@ -113,3 +114,13 @@ class Peers:
     def close(self) -> None:
         if self._ranks is not None:
             self._ranks.close()
+            self._tell_of_gloo(self._ranks)
+
+    def _tell_of_gloo(self, ranks: Ranks) -> None:
+        if ranks.gloo_trouble:
+            self._messages.say(
+                f"gloo could not connect the ranks ({ranks.gloo_trouble}), most likely because it chose the wrong "
+                "network interface. They are merged through the rendezvous store, which is slower for many ranks. "
+                "Set GLOO_SOCKET_IFNAME to an interface on which they reach each other.",
+                topic="gloo",
+            )

@@ -85,6 +85,10 @@ class Ranks:
         except Exception as error:
             self.apart = f"the rendezvous store cannot be used ({error})"
 
+    @property
+    def gloo_trouble(self) -> str | None:
+        return self._exchange.trouble if hasattr(self, "_exchange") else None
+
     def submit(self, job: Job) -> Future[Merged]:
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="wandb_watch ranks", daemon=True)

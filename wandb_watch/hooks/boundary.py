@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -11,13 +12,24 @@ import torch
 from .._compat import pytorch
 from ..messages import Messages
 
+_forks = [0]  # how many lie between the first process and this one
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(_forks.pop() + 1))
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
 
 class Boundary:
     """Makes hooks that are unobserved, never compiled, timed, and unable to fail. Code inside them just raises."""
 
+    newest = 0  # the forks before the latest one was made
+
     def __init__(self, messages: Messages) -> None:
+        Boundary.newest = _forks[0]
         self._messages = messages
-        self._spent = 0.0
+        self._spent, self._forks = 0.0, _forks[0]
         self._since = self._entered = perf_counter()
 
     def hook(self, function: Callable[..., Any], what: str) -> Callable[..., Any]:
@@ -28,6 +40,15 @@ class Boundary:
         """
 
         def run(*args: Any) -> Any:
+            if _forks[0] != self._forks:
+                if _forks[0] != Boundary.newest:
+                    self._messages.say("a forked process is not measured, unless it calls watch() itself.")
+                return None
+            if is_capturing():
+                return self._messages.say(
+                    "a CUDA graph is being captured. Its replays run no hooks, so what it holds is not measured, "
+                    "and its steps are not counted. Run a step without the graph where you want a sample."
+                )
             start = self._entered = perf_counter()
             grad = torch.is_grad_enabled()
             try:

@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._compat import pytorch
 from ..model.tensors import tensors_in
+from .boundary import is_capturing
 
 
 @dataclass(eq=False)
@@ -103,7 +104,7 @@ def _backward_starts(outputs: Sequence[Any], accumulates: bool) -> Backward | No
     if pytorch.in_backward() or pytorch.in_functorch():  # reentrant checkpointing runs passes inside the real one
         return None
     call = _running[threading.get_ident()] = Backward(outputs, accumulates)
-    if _thread.traced_scale is not None:
+    if _thread.traced_scale is not None and not is_capturing():
         call.scale, _thread.traced_scale = pytorch.loss_scale_of(_thread.traced_scale), None
     _tell("backward_starts", call)
     return call
@@ -148,7 +149,7 @@ def _hearing_scale(original: Any) -> Any:
         scaled = original(self, outputs)
         if self.is_enabled() and torch.compiler.is_dynamo_compiling():
             _thread.traced_scale = self
-        elif self.is_enabled():
+        elif self.is_enabled() and not is_capturing():
             _mark_scaled(self, scaled)
         return scaled
 

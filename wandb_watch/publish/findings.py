@@ -32,8 +32,11 @@ def summarise(findings: Sequence[Finding]) -> dict[str, Any]:
     }
 
 
-def table(findings: Sequence[Finding]) -> dict[str, Any]:
+def table(run: Any, findings: Sequence[Finding]) -> dict[str, Any]:
+    """It is made a file of the run. W&B would make any other table an artifact, and wait for its server."""
     import wandb
 
     rows: list[Any] = [[getattr(finding, column) for column in _COLUMNS] for finding in findings]
-    return {TABLE: wandb.Table(columns=list(_COLUMNS), data=rows)}
+    made = wandb.Table(columns=list(_COLUMNS), data=rows)
+    made.bind_to_run(run, TABLE, len(rows))
+    return {TABLE: made}

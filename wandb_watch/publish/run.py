@@ -103,7 +103,7 @@ class Publisher:
                 announce(self.run, finding)
             self._update_summary()
             # The table is whole each time, so it may take the place of one that is still pending.
-            self.run.log(table([finding for feed in self.feeds for finding in feed.findings]), commit=False)
+            self.run.log(table(self.run, [finding for feed in self.feeds for finding in feed.findings]), commit=False)
 
     def _offer(self, feed: Feed) -> None:
         if (pending := self._pending.ours()) is not None and pending[STEP] != feed.next_step:

@@ -53,6 +53,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self._schema: object = None
+        self.keys = b""  # the frame of those in force
 
     def meta(self, meta: Mapping[str, Any]) -> bytes:
         return _frame(b"M", _json(meta))
@@ -76,7 +77,7 @@ class Encoder:
         numbers = [np.fromiter(event.values.values(), "<f8", len(event.values))]
         numbers += [np.r_[h.low, h.high, h.counts].astype("<f8") for h in event.histograms.values()]
         sample = _frame(b"S", _SAMPLE.pack(event.step, event.skipped) + np.concatenate(numbers).tobytes())
-        self._schema = schema
+        self._schema, self.keys = schema, keys or self.keys
         return keys + sample
 
 
@@ -134,13 +135,16 @@ def _meta(payload: bytes) -> dict[str, Any]:
     meta = _checked(json.loads(payload), dict)
     for name in ("config", "settings", "run"):
         _checked(meta.get(name, {}), dict)
-    _checked(meta.get("models", []), list, str)
+    for name in ("models", "continues"):
+        _checked(meta.get(name, []), list, str)
+    for name in ("since", "until"):
+        _checked(meta.get(name, 0.0), float)
     return meta
 
 
 def _check_header(stream: IO[bytes], name: str) -> None:
     header = stream.read(len(HEADER))
-    if HEADER.startswith(header):
+    if header == HEADER or (HEADER.startswith(header) and name.endswith(SUFFIX)):
         return  # a file cut inside its header is an empty record
     if len(header) < len(HEADER) or not header.startswith(MAGIC):
         raise RecordError(f"{name} is not a wandb_watch record: it does not begin with {MAGIC!r}.")
@@ -154,36 +158,45 @@ def _check_header(stream: IO[bytes], name: str) -> None:
 def decode(stream: IO[bytes], name: str) -> Iterator[Event | dict[str, Any]]:
     """The events and metadata in `stream`, up to its end or to where it was cut short."""
     _check_header(stream, name)
-    schemas: dict[bytes, _Schema] = {}
-    schema = loss = None
-    offset = len(HEADER)
-    while len(head := stream.read(FRAME.size)) == FRAME.size:
-        kind, length, crc = FRAME.unpack(head)
-        try:
-            if length > MAX_FRAME:
-                raise ValueError("a frame is too long")
-            payload = stream.read(length)
-            if len(payload) < length:
-                return
-            if zlib.crc32(payload, zlib.crc32(kind)) != crc:
-                raise ValueError("wrong checksum")
-            if kind == b"T":
-                yield _step(payload, loss)
-                loss = None
-            elif kind == b"V":
-                (loss,) = LOSS_FIELD.unpack(payload)
-            elif kind == b"L":
-                yield _facts(payload)
-            elif kind == b"K":
-                schema = schemas[payload] = schemas.get(payload) or _Schema(payload)
-            elif kind == b"S":
-                if schema is None:
-                    raise ValueError("a sample has no keys")
-                yield schema.sample(payload)
-            elif kind == b"F":
-                yield _finding(payload)
-            elif kind == b"M":
-                yield _meta(payload)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error, zlib.error) as e:
-            raise Damaged(f"{name} is damaged at byte {offset} ({e}).") from None
-        offset += FRAME.size + length
+    yield from Decoder().read(stream, name)
+
+
+class Decoder:
+    """Reads the frames after a header, which may come a few at a time."""
+
+    def __init__(self) -> None:
+        self._schemas: dict[bytes, _Schema] = {}
+        self._schema: _Schema | None = None
+
+    def read(self, stream: IO[bytes], name: str) -> Iterator[Event | dict[str, Any]]:
+        loss, offset = None, len(HEADER)
+        while len(head := stream.read(FRAME.size)) == FRAME.size:
+            kind, length, crc = FRAME.unpack(head)
+            try:
+                if length > MAX_FRAME:
+                    raise ValueError("a frame is too long")
+                payload = stream.read(length)
+                if len(payload) < length:
+                    return
+                if zlib.crc32(payload, zlib.crc32(kind)) != crc:
+                    raise ValueError("wrong checksum")
+                if kind == b"T":
+                    yield _step(payload, loss)
+                    loss = None
+                elif kind == b"V":
+                    (loss,) = LOSS_FIELD.unpack(payload)
+                elif kind == b"L":
+                    yield _facts(payload)
+                elif kind == b"K":
+                    self._schema = self._schemas[payload] = self._schemas.get(payload) or _Schema(payload)
+                elif kind == b"S":
+                    if self._schema is None:
+                        raise ValueError("a sample has no keys")
+                    yield self._schema.sample(payload)
+                elif kind == b"F":
+                    yield _finding(payload)
+                elif kind == b"M":
+                    yield _meta(payload)
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error, zlib.error) as e:
+                raise Damaged(f"{name} is damaged at byte {offset} ({e}).") from None
+            offset += FRAME.size + length

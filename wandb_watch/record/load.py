@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
-from ..messages import Messages
+from ..messages import Messages, some
 from .events import Event, Facts, Finding, Sample, Step
 from .format import SUFFIX, Damaged, RecordError, decode
+from .history import History
 from .keys import worst
 from .record import Record
 
@@ -21,6 +24,7 @@ class Segment:
 
     meta: dict[str, Any] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    name: str = ""  # of its file
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -30,7 +34,7 @@ class Segment:
 
 def read_segment(stream: IO[bytes], name: str) -> Segment:
     """Read one record file. Of a damaged one, the part before the damage is kept, with a warning."""
-    segment = Segment()
+    segment = Segment(name=os.path.basename(name))
     try:
         for item in decode(stream, name):
             if isinstance(item, dict):
@@ -50,27 +54,24 @@ def read_file(path: Path) -> Segment:
 
 
 def record_files(folder: Path) -> list[Path]:
-    """The record files of a W&B run folder, or of a folder given as `dir=`, oldest first."""
-    found = {p.name: p for place in (folder / "files", folder) for p in place.glob(f"*{SUFFIX}") if p.is_file()}
+    """The record files of a W&B run folder, or of a folder given as `dir=`, oldest first. Hidden files are not."""
+    found = {p.name: p for place in (folder / "files", folder) for p in place.glob(f"[!.]*{SUFFIX}") if p.is_file()}
     return [found[name] for name in sorted(found)]
 
 
-def _continued(events: Iterable[Event]) -> list[Event]:
-    """One history, in which steps that were run again (after a resume) replace their first run."""
-    history: list[Event] = []
-    last: dict[type, int] = {}
-    for event in events:
-        if not isinstance(event, Finding) and not event.skipped:
-            # A sample may follow the Step of the same or a later step; nothing else may go back.
-            before: tuple[type, ...] = (Sample,) if isinstance(event, Sample) else (Sample, Step)
-            before += (Facts,) if isinstance(event, Facts) and not event.aside else ()
-            if any(kind in last and event.step <= last[kind] for kind in before):
-                history = [earlier for earlier in history if earlier.step < event.step]
-                last.clear()
-            if not (isinstance(event, Facts) and event.aside):  # that step is still to be taken
-                last[type(event)] = event.step
-        history.append(event)
-    return history
+def runs_in(segments: Iterable[Segment]) -> list[list[Segment]]:
+    """The segments, oldest first, by job. Watchers of the same models that wrote at the same time are of two."""
+    runs: list[list[Segment]] = []
+    for new in segments:
+        process, since = new.meta.get("process"), new.meta.get("since", math.inf)
+        free = [run for run in runs if not any(s.models == new.models and s.meta.get("until", 0) > since for s in run)]
+        named = [run for run in free if any(s.name in new.meta.get("continues", ()) for s in run)]
+        own = [run for run in free if any(s.meta.get("process") == process for s in run)]
+        if free:
+            (named or own or free)[-1].append(new)
+        else:
+            runs.append([new])
+    return runs
 
 
 def merged(first: Sample, second: Sample) -> Sample:
@@ -103,16 +104,17 @@ def _side_by_side(histories: list[list[Event]]) -> list[Event]:
 def join(segments: Iterable[Segment], path: Path | None = None) -> Record:
     """The record that `segments`, oldest first, make together."""
     meta: dict[str, Any] = {}
-    lines: dict[tuple[str, ...], list[Event]] = {}
-    for segment in segments:
-        meta.update(segment.meta)
-        lines.setdefault(segment.models, []).extend(segment.events)
-    histories = [_continued(events) for events in lines.values() if events]
-    return Record(histories[0] if len(histories) == 1 else _side_by_side(histories), meta, path)
+    lines: dict[Any, History] = defaultdict(History)
+    for number, run in enumerate(runs_in(segments)):
+        for segment in run:
+            meta.update(segment.meta)
+            lines[number, segment.models].extend(segment.events)
+    histories = [history for history in lines.values() if history.events]
+    return Record(histories[0] if len(histories) == 1 else _side_by_side([h.events for h in histories]), meta, path)
 
 
-def load(path: str | os.PathLike[str]) -> Record:
-    """The record in a record file, a W&B run folder, or a folder that was given as `dir=`."""
+def read_runs(path: str | os.PathLike[str]) -> tuple[list[list[Segment]], Path]:
+    """The segments at `path` by job, and the file or folder that holds them."""
     path = Path(path).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"There is no record file or run folder at {path}.")
@@ -123,4 +125,25 @@ def load(path: str | os.PathLike[str]) -> Record:
         runs = sorted(run.name for run in path.glob("*run-*") if run.is_dir())
         hint = f"It holds run folders; name one, such as {path / runs[-1]}." if runs else "Was the run watched?"
         raise RecordError(f"{path} holds no wandb_watch record (*{SUFFIX}). {hint}")
-    return join(map(read_file, files), path)
+    segments, errors = [], []
+    for file in files:
+        try:
+            segments.append(read_file(file))
+        except RecordError as error:
+            errors.append(error)
+    if not segments:
+        raise errors[0]
+    for each in errors:
+        Messages().warn(f"{each} It is left out.")
+    return runs_in(segments), path
+
+
+def load(path: str | os.PathLike[str]) -> Record:
+    """The record in a record file, a W&B run folder, or a folder that was given as `dir=`."""
+    runs, path = read_runs(path)
+    if len(runs) > 1:
+        Messages().warn(
+            f"{path} holds {len(runs)} runs that were written at the same time ({some(run[0].name for run in runs)}). "
+            "This record has the findings of all, and the worst of their values. Load a file to get one run."
+        )
+    return join(sorted((segment for run in runs for segment in run), key=lambda segment: segment.name), path)

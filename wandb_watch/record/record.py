@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .events import Event, Finding, Row, Sample, Step
+from .events import Event, Row, Sample, Step
+from .history import History
 from .keys import GRAD_NORM, LOSS
 
 if TYPE_CHECKING:
@@ -25,16 +27,24 @@ class Record:
     """
 
     def __init__(
-        self, events: Iterable[Event] = (), meta: Mapping[str, Any] | None = None, path: Path | None = None
+        self, events: Iterable[Event] | History = (), meta: Mapping[str, Any] | None = None, path: Path | None = None
     ) -> None:
         meta = meta or {}
-        self.events = list(events)
-        self.samples = [e for e in self.events if isinstance(e, Sample) and not e.skipped]
-        self.findings = [e for e in self.events if isinstance(e, Finding)]
+        self._history = copy.copy(events) if isinstance(events, History) else History(events)
+        self._counts = len(self._history.events), len(self._history.samples)  # a live one goes on growing
+        self.findings = list(self._history.findings)
         self.config: dict[str, Any] = dict(meta.get("config", {}))
         self.settings: dict[str, Any] = dict(meta.get("settings", {}))
         self.run: dict[str, Any] = dict(meta.get("run", {}))
         self.path = path
+
+    @cached_property
+    def events(self) -> list[Event]:
+        return self._history.events[: self._counts[0]]
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return self._history.samples[: self._counts[1]]
 
     @property
     def steps(self) -> list[int]:

@@ -85,6 +85,13 @@ def read_messages(path: Path, blocks: range | None = None, containing: bytes = b
             return
 
 
+def windows(path: Path, count: int) -> list[range]:
+    """About `count` short stretches of blocks, spread over the file and with its end. Of a small file, all."""
+    blocks = path.stat().st_size // BLOCK + 1
+    starts = range(0, blocks - 4, max(blocks // count, 2))  # two blocks are likely to hold the start of a row
+    return [range(start, min(start + 2, blocks - 4)) for start in starts] + [range(max(blocks - 4, 0), blocks)]
+
+
 def values_of(items: Any, wanted: Callable[[str], bool] | None = None) -> dict[str, Any]:
     """The keys and values of history, config or summary items. Nested keys are joined with dots."""
     values = {}

@@ -1,23 +1,36 @@
-"""Appending to a record: in memory until it has a folder, and again whenever the disk refuses."""
+"""Appending to a record: aside until it has a folder, and in memory whenever the disk refuses."""
 
 from __future__ import annotations
 
 import io
+import os
 import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..messages import Messages
-from .events import Event, Facts, Step
-from .format import HEADER, SUFFIX, Encoder, RecordError, decode
-from .load import Segment, join, read_file, read_segment, record_files
+from .events import Event, Facts, Finding, Step
+from .format import HEADER, SUFFIX, Decoder, Encoder, RecordError, decode
+from .history import History
+from .load import Segment, read_file, read_segment, record_files, runs_in
 from .record import Record
 
 _FLUSH_SECONDS = 5.0  # how long steps between samples may wait in memory
+_IN_MEMORY = 2**18  # bytes of a record without a folder; the rest waits in a temporary file
+_PROCESS = secrets.token_hex(4)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
 
 
 class RecordWriter:
@@ -26,82 +39,151 @@ class RecordWriter:
     def __init__(self, models: Iterable[str], messages: Messages) -> None:
         self.path: Path | None = None
         self.size = 0  # bytes on disk
-        self._models = tuple(models)
-        self._messages = messages
+        self._models, self._messages, self._pid = tuple(models), messages, os.getpid()
         self._encoder = Encoder()
         self._unwritten = bytearray(HEADER)
-        self._flushed = time.monotonic()
+        self._aside: IO[bytes] | None = None
+        self._flushed, self._stamp_is_due = time.monotonic(), False
         self._meta: dict[str, Any] = {}
-        self._past: dict[str, Path] = {}
+        self._described: dict[str, bytes] = {}
+        # What a file must begin with again if this one is lost: the keys in force, and the findings.
+        self._keys, self._findings = b"", list[bytes]()
+        self._lost: list[Path] = []
+        self._past: dict[str, tuple[Path, int]] = {}  # with their sizes when they were last looked at
+        self._reader: tuple[Decoder, History, dict[str, Any]] | None = None  # once the record has been asked for
         self._record: Record | None = None
-        self.describe(models=list(self._models))
+        self.describe(models=list(self._models), process=f"{_PROCESS}-{self._pid}")
 
     @property
     def files(self) -> list[Path]:
         """The files that hold this record, oldest first."""
+        for name, (file, size) in list(self._past.items()):
+            if (now := _size(file)) != size:
+                self._past[name] = file, now
+                if now > size and read_file(file).meta.get("until", 0) > self._meta.get("since", 0):
+                    del self._past[name]  # its job is running beside this one
+                    self._reader = self._record = None
         own = [self.path] if self.path and self.size else []
-        return [self._past[name] for name in sorted(self._past)] + own
+        return [file for file in [self._past[name][0] for name in sorted(self._past)] + own if file.exists()]
 
     def describe(self, **meta: Any) -> None:
-        """Set metadata: `settings`, `config` or `run`."""
+        """Set metadata, such as `settings`, `config` or `run`."""
         frame = self._encoder.meta(meta)
-        if self._meta.get(str(sorted(meta))) != frame:
-            self._meta[str(sorted(meta))] = frame
+        if self._described.get(str(sorted(meta))) != frame:
+            self._described[str(sorted(meta))] = frame
+            self._meta |= meta
             self._add(frame)
 
     def append(self, event: Event) -> None:
-        self._add(self._encoder.event(event))
+        self._add(frames := self._encoder.event(event))
+        self._stamp_is_due = True
+        if isinstance(event, Finding):
+            self._findings.append(frames)
         if not isinstance(event, Step | Facts) or time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
 
     def continue_from(self, files: Iterable[Path]) -> None:
         """Take those of `files` that are about the same models as this record's past."""
-        for file in files:
-            if file.name not in self._past and file != self.path and self._is_ours(file):
-                self._past[file.name] = file
-                self._record = None
-        self._gather_past()
+        if names := self._adopt(files):
+            self.describe(continues=sorted({*names, *self._meta.get("continues", ())}))
 
     def place(self, folder: Path) -> None:
         """Write the record into `folder`, from its beginning."""
-        # The name sorts by time, and is new even to a server that holds files we cannot see.
-        stamp = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S%f")
-        self.path = folder / f"watch-{stamp}-{secrets.token_hex(2)}{SUFFIX}"
+        self._unwritten[:0], self._aside = self._set_aside(), None
+        self._name_file(folder)
         self.flush()
-        self.continue_from(record_files(folder))
+        self._adopt(record_files(folder))
 
     def flush(self) -> None:
         self._flushed = time.monotonic()
-        if self.path is None or not self._unwritten:
+        if not self._unwritten or os.getpid() != self._pid:
+            return
+        if self.path is None:
+            self._move_aside()
             return
         try:
+            if _size(self.path) < self.size:
+                self._start_again(self.path)
+            if self._stamp_is_due:
+                self._stamp_is_due = False
+                self.describe(until=time.time())
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("r+b" if self.size else "wb") as file:
                 file.seek(self.size)  # over whatever a failed write left behind
                 file.write(self._unwritten)
         except OSError as error:
             what = f"write the record to {self.path}; it is kept in memory until that works again"
-            self._messages.failed(what, error)
+            self._messages.failed(what, error, topic="write")
         else:
-            self.size += len(self._unwritten)
+            self.size, self._keys = self.size + len(self._unwritten), self._encoder.keys
             self._unwritten.clear()
 
     def record(self) -> Record:
-        """The record so far, with its past."""
+        """The record so far, with its past. Only the first call reads the files."""
+        files = self.files
+        if self._reader is None:
+            written, own = self._written(), Segment(dict(self._meta))
+            past = [read_file(file) for file in files if file != self.path]
+            self._reader = Decoder(), History(), {}
+            for segment in next(run for run in runs_in([*past, own]) if run[-1] is own):
+                self._reader[1].extend(segment.events)
+                self._reader[2].update(segment.meta)
+            self._read(written[len(HEADER) :])
         if self._record is None:
-            self.flush()
-            past = [read_file(path) for path in self.files if path != self.path and path.exists()]
-            self._record = join([*past, self.segment()], self.path and self.path.parent)
+            self._record = Record(*self._reader[1:], self.path and self.path.parent)
         return self._record
 
     def segment(self) -> Segment:
-        """What this writer wrote."""
-        written = self.path.read_bytes()[: self.size] if self.path and self.size else b""
-        return read_segment(io.BytesIO(written + self._unwritten), str(self.path or "the record"))
+        """What this writer has in its present file."""
+        return read_segment(io.BytesIO(self._written()), str(self.path or "the record"))
+
+    def _written(self) -> bytes:
+        if self.path and _size(self.path) < self.size:
+            self._start_again(self.path)
+        on_disk = self.path.read_bytes()[: self.size] if self.path and self.size else self._set_aside()
+        return on_disk + self._unwritten
 
     def _add(self, frames: bytes) -> None:
         self._unwritten += frames
+        self._read(frames)
+
+    def _read(self, frames: bytes) -> None:
         self._record = None
+        if self._reader is not None:
+            decoder, history, meta = self._reader
+            for item in decoder.read(io.BytesIO(frames), str(self.path)):
+                meta.update(item) if isinstance(item, dict) else history.extend([item])
+
+    def _name_file(self, folder: Path) -> None:
+        """The name sorts by time, and is new even to a server that holds files we cannot see."""
+        stamp = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S%f")
+        self.path, self.size = folder / f"watch-{stamp}-{secrets.token_hex(2)}{SUFFIX}", 0
+        self.describe(since=time.time())
+
+    def _start_again(self, lost: Path) -> None:
+        self._lost.append(lost)
+        left = b"".join([*(file.read_bytes() for file in self._lost if file.exists()), self._unwritten])
+        findings = [frame for frame in self._findings if frame not in left]
+        self._unwritten[:0] = b"".join([HEADER, *self._described.values(), self._keys, *findings])
+        self._past[lost.name] = lost, _size(lost)
+        self._name_file(lost.parent)
+        self._messages.warn(
+            f"the record {lost} was {'cut short' if lost.exists() else 'deleted'}, and the samples that it "
+            "no longer holds are lost. Its findings and all later steps go to a new file in the same folder.",
+            topic="lost",
+        )
+
+    def _move_aside(self) -> None:
+        if len(self._unwritten) > _IN_MEMORY:
+            with suppress(OSError):  # it stays in memory then
+                self._aside = self._aside or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                del self._unwritten[: self._aside.write(self._unwritten)]
+
+    def _set_aside(self) -> bytes:
+        if self._aside is None:
+            return b""
+        self._aside.seek(0)
+        return self._aside.read()
 
     def _is_ours(self, file: Path) -> bool:
         try:
@@ -111,11 +193,15 @@ class RecordWriter:
             return False
         return isinstance(first, Mapping) and tuple(first.get("models", ())) == self._models
 
-    def _gather_past(self) -> None:
-        """Copy earlier files beside ours, so that the folder alone holds the whole record."""
-        if self.path is None:
-            return
-        for name, file in self._past.items():
-            if file.parent != self.path.parent:
+    def _adopt(self, files: Iterable[Path]) -> list[str]:
+        """Earlier files are copied beside ours, so that the folder alone holds the whole record."""
+        ours = [file for file in files if file != self.path and (file.name in self._past or self._is_ours(file))]
+        for file in ours:
+            if file.name not in self._past:
+                self._past[file.name] = file, _size(file)
+                self._reader = self._record = None
+        for name, (file, size) in self._past.items() if self.path else ():
+            if self.path and file.parent != self.path.parent:
                 with self._messages.guard(f"copy the earlier record {file}"):
-                    self._past[name] = Path(shutil.copyfile(file, self.path.with_name(name)))
+                    self._past[name] = Path(shutil.copyfile(file, self.path.with_name(name))), size
+        return [file.name for file in ours]

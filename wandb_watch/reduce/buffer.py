@@ -14,39 +14,10 @@ from ..schema.measurements import FAILED, Measurement
 from .batches import Batcher, Result
 from .memory import wide_dtype
 from .slots import NEUTRAL, Place, Slots, Totals
+from .transfer import HostCopy
 
 _COMBINE = (np.add, np.maximum, np.minimum)  # by `Merge`
 _SPARE_WRITES = 4096  # a buffer with this many more writes than four for each place is folded
-
-
-class HostCopy:
-    """A vector on its way to the host. From CUDA it goes through pinned memory, and blocks nothing."""
-
-    def __init__(self, vector: Tensor) -> None:
-        self._event: Any = None
-        self._pinned: Tensor | None = None
-        if vector.is_cuda:
-            self._pinned = torch.empty(vector.shape, dtype=vector.dtype, device="cpu", pin_memory=True)
-            self._pinned.copy_(vector, non_blocking=True)
-            self._event = torch.cuda.Event()
-            self._event.record(torch.cuda.current_stream(vector.device))
-        else:
-            self._array = np.empty(len(vector), np.float64 if vector.dtype == torch.float64 else np.float32)
-            torch.from_numpy(self._array).copy_(vector)
-
-    @property
-    def is_async(self) -> bool:
-        return self._event is not None
-
-    def ready(self) -> bool:
-        return self._event is None or self._event.query()
-
-    def array(self) -> np.ndarray:
-        if self._pinned is not None:
-            self._event.synchronize()
-            self._array = self._pinned.numpy().copy()
-            self._pinned = None
-        return self._array.astype(np.float64, copy=False)
 
 
 def _indices(spans: list[int]) -> np.ndarray:
@@ -169,6 +140,10 @@ class Buffer:
     @property
     def is_async(self) -> bool:
         return any(not isinstance(copy, np.ndarray) and copy.is_async for _, copy in self._sent)
+
+    @property
+    def is_held(self) -> bool:
+        return any(not isinstance(copy, np.ndarray) and copy.is_held for _, copy in self._sent)
 
     def ready(self) -> bool:
         return all(isinstance(copy, np.ndarray) or copy.ready() for _, copy in self._sent)

@@ -23,7 +23,6 @@ from ..model.plan import ModuleSite
 from ..model.tensors import dense, main_input, main_output
 from .passes import Pass, Passes
 
-_HAS_CUDA = torch.backends.cuda.is_built()
 _MANY = 4096  # writes, from which a pass's buffer may be worth folding
 
 
@@ -41,10 +40,8 @@ class _Thread(threading.local):
 
 
 def _is_real() -> bool:
-    """Whether tensors hold real values now, and may be read without disturbing a recording."""
-    if torch.jit.is_tracing() or torch.compiler.is_compiling():
-        return False
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    """Whether tensors hold real values now."""
+    return not (torch.jit.is_tracing() or torch.compiler.is_compiling())
 
 
 def _trains(grad: bool) -> bool:
@@ -126,7 +123,7 @@ class Forward:
         self, site: ModuleSite | None, in_graph: bool, what: str, values: Sequence[Any], number: float, grad: bool
     ) -> None:
         thread = self._thread
-        if pytorch.in_functorch() or ((not thread.stack or _HAS_CUDA) and not _is_real()):
+        if pytorch.in_functorch() or not (thread.stack or _is_real()):
             return
         if pytorch.graph_task_id() != -1:  # checkpointing runs the module again
             if (

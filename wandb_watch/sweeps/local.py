@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..messages import Messages
 from ..record.format import RecordError, decode
-from ..record.load import join, read_file, record_files
+from ..record.load import join, read_file, record_files, runs_in
 from ..record.record import Record
 from ..record.runfile import find_run_file
 from ..record.thinned import load_thinned
@@ -64,14 +64,19 @@ def _runs_under(path: Path, depth: int) -> Iterator[Path]:
 
 
 def _loose_records(path: Path) -> list[list[Path]]:
-    """The records in a plain folder, by the W&B run that they belong to."""
+    """The records in a plain folder, by the W&B run or the job that they belong to."""
     groups: dict[str, list[Path]] = {}
     try:
         for file in record_files(path) if path.is_dir() and not find_run_file(path) else ():
             groups.setdefault(_run_id(file), []).append(file)
-    except OSError:
-        return []
-    return list(groups.values())
+        return [job for files in groups.values() for job in _by_job(files)]
+    except (OSError, RecordError):
+        return list(groups.values())
+
+
+def _by_job(files: list[Path]) -> list[list[Path]]:
+    named = {file.name: file for file in files}
+    return [[named[s.name] for s in run] for run in runs_in(map(read_file, files))] if files[1:] else [files]
 
 
 def _run_id(file: Path) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from ..charts.losses import FRAMEWORK_STEPS
 from ..record.keys import STEP
 from ..record.rows import picked
-from ..record.runfile import BLOCK, read_messages, values_of
+from ..record.runfile import BLOCK, read_messages, values_of, windows
 from .metric import is_users
 from .summary import Curve, curve_of, number
 
@@ -69,12 +69,9 @@ class RunLog:
         return None
 
     def curve(self, name: str) -> Curve | None:
-        file, count = next(reversed(self._blocks.items()))
-        # A large file is sampled. A window of two blocks is likely to hold the start of a row.
-        stride = max(count // _WINDOWS, 2)
-        windows = [range(start, start + 2) for start in range(0, count - 4, stride)] + [range(max(count - 4, 0), count)]
+        file = next(reversed(self._blocks))
         wanted = ("_step", STEP, *FRAMEWORK_STEPS, name)
-        messages = (message for window in windows for message in read_messages(file, window, b"_step"))
+        messages = (message for window in windows(file, _WINDOWS) for message in read_messages(file, window, b"_step"))
         return curve_of((picked(m.history, wanted) for m in messages if m.HasField("history")), name)
 
     def everything(self, summary: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -8,6 +8,8 @@ export WANDB_X_DISABLE_STATS = true
 export WANDB_X_DISABLE_META = true
 export WANDB_X_DISABLE_MACHINE_INFO = true
 export HF_HUB_DISABLE_TELEMETRY = 1
+# DeepSpeed looks for ninja there.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint bench wheel oldest
 
@@ -21,6 +23,8 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 
 .venv/dev: .venv/base
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet "setuptools>=70" wheel ninja
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --no-build-isolation deepspeed==0.20.3
 	touch $@
 
 demo: .venv/base

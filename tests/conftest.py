@@ -26,6 +26,7 @@ torch.set_num_threads(1)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    wandb_watch.messages._noted.clear()
     yield
     wandb_watch.unwatch()
     if wandb.run is not None:

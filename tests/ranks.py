@@ -1,5 +1,6 @@
 """What each process of test_distributed.py runs: `python -m tests.ranks RANK WORLD FOLDER SCENARIO...`."""
 
+import importlib
 import logging
 import os
 import pickle
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -310,12 +311,6 @@ def local_sgd():
     return fitted(model, watch(model, 2))
 
 
-def fsdp1():
-    require_fsdp_on_cpu()
-    model = FullyShardedDataParallel(loops.build(), device_id=torch.device("cpu"))
-    return fitted(model, watch(model, 2))
-
-
 def main(rank, world, folder, *scenarios):
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world, MASTER_ADDR="127.0.0.1")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -329,7 +324,7 @@ def main(rank, world, folder, *scenarios):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", wandb_watch.WatchWarning)
             try:
-                watcher = globals()[name]()
+                watcher = (globals().get(name) or importlib.import_module("tests.engines").scenario(name))()
             except NotOnThisTorch:
                 Path(f"{name}.skipped").touch()
                 watcher = None

@@ -117,10 +117,12 @@ def same_weights(one, other):
 def assert_same_record(got, expected, rel=1e-4, ignore=()):
     """The same steps and keys, and the same numbers but for rounding."""
     ignore = ("watch/overhead", "watch/rank", "watch/loss_scale", "watch/skipped", *ignore)
-    assert got.steps == expected.steps != []
+    assert got.steps == expected.steps != [], (got.steps, expected.steps)
     for ours, theirs in zip(got.samples, expected.samples, strict=True):
         ours, theirs = ({k: v for k, v in s.values.items() if not k.startswith(ignore)} for s in (ours, theirs))
-        assert ours == pytest.approx(theirs, rel=rel, abs=rel / 50)
+        assert ours.keys() == theirs.keys(), sorted(ours.keys() ^ theirs.keys())[:9]
+        off = {k: (v, theirs[k]) for k, v in ours.items() if v != pytest.approx(theirs[k], rel=rel, abs=rel / 50)}
+        assert not off, (len(off), list(off.items())[:4])
 
 
 @dataclass
@@ -141,7 +143,11 @@ def host_reads():
         original = getattr(torch.Tensor, name)
 
         def read(self, *args, **kwargs):
-            if sys._getframe(1).f_globals["__name__"].startswith("wandb_watch."):
+            caller = sys._getframe(1)  # the function mode only passes the model's own calls on
+            if (
+                caller.f_globals["__name__"].startswith("wandb_watch.")
+                and caller.f_code.co_name != "__torch_function__"
+            ):
                 reads.blocking.append(name)
             return original(self, *args, **kwargs)
 

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import wandb_watch
-from wandb_watch import WatchWarning
 from wandb_watch.options import DEFAULT_LOG
 
 from . import loops, ranks
@@ -24,7 +23,7 @@ ON_TWO = (
     "rank_0_only_sharded one_rank_stops "
     "one_reducer_fails spike stages averaged_by_hand averaged_by_hand_under_a_scaler sharded_scaler "
     "fsdp_of_one_unit ddp_bypassed flipped_bit same_batch same_batch_sharded local_sgd incident incident_sharded "
-    "fsdp1 accelerate"
+    "accelerate"
 )
 
 
@@ -70,9 +69,10 @@ def four(tmp_path_factory):
 
 
 def assert_merged(result, expected, **how):
+    assert not result.record.findings, result.record.findings
     assert_same_record(result.record, expected, **how)
     assert list(result.record["watch/grad_norm"]) == pytest.approx(list(expected["watch/grad_norm"]), rel=1e-4)
-    assert result.record.settings["scope"].startswith("all") and not result.record.findings
+    assert result.record.settings["scope"].startswith("all")
 
 
 def test_every_process_ends_cleanly(two, four):
@@ -214,22 +214,6 @@ def test_ranks_that_train_on_the_same_batch(two, scenario):
 @pytest.mark.parametrize("scenario", ["local_sgd", "stages", "averaged_by_hand"])
 def test_only_what_a_wrapper_promises_is_compared(two, scenario):
     assert two(scenario).record.findings == []
-
-
-def test_fsdp1_keeps_its_activations_only(two):
-    result = two("fsdp1")
-    assert len(result.said("FSDP1")) == 1 and not any(key.startswith(("grad", "weight")) for key in result.record)
-    assert list(result.record["activ/head"]) == pytest.approx(list(loops.plain()["activ/head"]), rel=1e-4)
-
-
-def test_a_stand_in_for_deepspeed_keeps_its_activations_only():
-    model = mlp()
-    for i, parameter in enumerate(model.parameters()):
-        parameter.ds_id = i
-    flat = torch.optim.SGD([torch.zeros(3, requires_grad=True)])
-    with pytest.warns(WatchWarning, match="DeepSpeed") as caught, watch(model, 2) as watcher:
-        train(model, 3, optimizer=flat)
-    assert len(caught) == 1 and len(watcher.record["activ/0"]) == 2 and "weight_norm/0.weight" not in watcher.record
 
 
 def test_replicas_in_threads_as_data_parallel_makes_them():

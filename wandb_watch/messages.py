@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 logger = logging.getLogger("wandb_watch")
+_noted: set[Hashable] = set()
 
 
 class WatchWarning(UserWarning):
@@ -37,6 +38,12 @@ class Messages:
         """Tell the user something about how their model is measured."""
         if self._is_new(topic or text):
             logger.warning("wandb_watch: %s", printable(text))
+
+    def note(self, text: str, topic: Hashable = None) -> None:
+        """Like `say`, but once in the process, since every run of a sweep would say the same."""
+        if self._is_new(topic or text) and text not in _noted:
+            _noted.add(text)
+            self.say(text, topic=(text,))
 
     def warn(self, text: str, topic: Hashable = None) -> None:
         """Tell the user that they are not getting something they asked for."""

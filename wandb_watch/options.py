@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -99,6 +99,7 @@ class Options:
     compiled: str = "trace"
     sentinel: bool = True
     incidents: bool = False
+    mask: bool | Callable[..., Any] = True
     units_only: bool = False  # of the activations, measure only dead, dormant and saturated units
 
     @classmethod
@@ -116,12 +117,15 @@ class Options:
         compiled: str = "trace",
         sentinel: bool = True,
         incidents: bool = False,
+        mask: bool | Callable[..., Any] = True,
     ) -> Options:
         if not isinstance(dead_threshold, numbers.Real) or not math.isfinite(dead_threshold):
             raise ValueError(f"dead_threshold must be a finite number; got {dead_threshold!r}.")
         for name, flag in (("sentinel", sentinel), ("incidents", incidents)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False; got {flag!r}.")
+        if not (isinstance(mask, bool) or callable(mask)):
+            raise TypeError(f"mask must be True, False or a function of the model's inputs; got {type(mask).__name__}.")
         return cls(
             whole_number("log_freq", log_freq, 1),
             _log(log),
@@ -135,4 +139,5 @@ class Options:
             one_of("compiled", compiled, ("trace", "skip")),
             sentinel,
             incidents,
+            mask,
         )

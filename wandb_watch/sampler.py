@@ -20,7 +20,7 @@ from .measure.meter import Meter
 from .measure.parameters import Parameters
 from .messages import Messages
 from .model.plan import Plan
-from .model.sites import ParameterSite, Sites
+from .model.sites import Sites
 from .options import Options
 from .record.events import FIRST_STEPS, Facts, Sample, Step
 from .record.keys import GRAD_NORM, LOSS, LOSS_SCALE, LR, OVERHEAD
@@ -226,6 +226,7 @@ class Sampler(Owner):
 
     def _emit(self, record: StepRecord, merged: Merged) -> None:
         assert record.number is not None
+        whole = merged.whole
         self._skips += record.skipped
         self._streak = self._streak + 1 if record.skipped else 0
         vectors = [merged.totals[place] for place in merged.totals.of(m.REPLICATED, m.SHARDED)]
@@ -238,12 +239,15 @@ class Sampler(Owner):
         if incident := merged.facts.pop("incident", record.incident):
             self._sink.receive(Facts(record.number, {"incident": incident | {"step": record.number}}))
         if record.loop is not None and not record.skipped:
-            facts = self._describer.describe(record.loop, merged.totals, record.parameters, record.stepped, squares)
+            own = squares if whole is None or squares is None else squares[whole.places(record.parameters)]
+            facts = self._describer.describe(record.loop, merged.totals, record.parameters, record.stepped, own)
+            facts = whole.renamed(facts) if whole else facts
             self._sink.receive(Facts(record.number, facts | merged.facts | {"loss_scale": settings.get(LOSS_SCALE)}))
         if record.skipped or (squares is not None and self._every_step and record.counted):
             step = Step(record.number, norm, record.skipped, loss=loss)
             if self._schedule.judge(step, record.sampled) and squares is not None:
-                step = replace(step, carriers=_carriers(record.parameters, squares))
+                names = list(whole.sizes) if whole else [site.name for site in record.parameters]
+                step = replace(step, carriers=_carriers(names, squares))
             self._sink.receive(step)
         # Of a long run of skipped steps, the 1st, 2nd, 4th, 8th ... are kept.
         if record.sampled and self._streak & (self._streak - 1) == 0:
@@ -263,7 +267,8 @@ class Sampler(Owner):
             self._skips *= record.skipped
         if estimated := record.facts.get("update_estimated"):
             values["watch/update_estimated"] = float(len(estimated))
-        return Sample(record.number, values, histograms, record.facts, record.skipped, self.sites.sizes)
+        sizes = merged.whole.sizes if merged.whole else self.sites.sizes
+        return Sample(record.number, values, histograms, record.facts, record.skipped, sizes)
 
 
 def _number(record: StepRecord, count: _Count) -> None:
@@ -277,8 +282,8 @@ def _number(record: StepRecord, count: _Count) -> None:
         count.unnumbered -= 1
 
 
-def _carriers(parameters: list[ParameterSite], squares: np.ndarray) -> dict[str, float]:
+def _carriers(names: list[str], squares: np.ndarray) -> dict[str, float]:
     """The largest gradients; of non-finite ones the last, since backward meets those first."""
     broken = np.flatnonzero(~np.isfinite(squares))
     chosen = broken[::-1] if len(broken) else np.argsort(-squares, kind="stable")
-    return {parameters[i].name: math.sqrt(squares[i]) for i in chosen[:_CARRIERS]}
+    return {names[i]: math.sqrt(squares[i]) for i in chosen[:_CARRIERS]}

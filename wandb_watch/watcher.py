@@ -221,6 +221,7 @@ def watch(
     compiled: str = "trace",
     sentinel: bool = True,
     incidents: bool = False,
+    mask: bool | Callable[..., Any] = True,
     run: Any = None,
     dir: str | os.PathLike[str] | None = None,
     commit: bool | str = False,
@@ -255,6 +256,7 @@ def watch(
         compiled,
         sentinel,
         incidents,
+        mask,
     )
     _check_outlets(run, commit, on_finding=on_finding, on_sample=on_sample)
     messages = Messages(strict)

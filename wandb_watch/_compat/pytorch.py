@@ -79,6 +79,8 @@ PACKED_WEIGHTS = "_packed_params"  # of quantised layers
 # A method of Hugging Face's fused experts, and the qualified names of two of its forms.
 APPLY_GATE, DEFAULT_GATE, ALTERNATING_GATE = "_apply_gate", "_default_apply_gate", "GptOssExperts._apply_gate"
 
+FLASH_OPERATORS = ("_flash_attn_forward", "_flash_attn_varlen_forward")  # of the flash-attn package, from 2.7 on
+
 # The class names of wrappers, each with the attribute that holds the user's module.
 WRAPPERS = {
     "OptimizedModule": "_orig_mod",
@@ -88,15 +90,6 @@ WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "_FabricModule": "_forward_module",
-}
-# Wrappers and parameter attributes of frameworks that keep weights and gradients where we cannot read them.
-FOREIGN = {
-    "FullyShardedDataParallel": "FSDP1",
-    "_is_flat_param": "FSDP1",
-    "_fsdp_flattened": "FSDP1",
-    "DeepSpeedEngine": "DeepSpeed",
-    "ds_id": "DeepSpeed",
-    "_hp_mapping": "DeepSpeed",
 }
 
 
@@ -111,6 +104,31 @@ def next_node_number() -> int:
 
 def number_of(node: Any) -> int:
     return node._sequence_nr()
+
+
+def keeps_token_order(experts: Any) -> bool:
+    """Whether Hugging Face's fused experts have their rows by token, and not by expert."""
+    return getattr(getattr(experts, "config", None), "_experts_implementation", None) == "batched_mm"
+
+
+def flex_functions(score_mod: Any, mask_mod: Any, scores: Tensor, *indices: Tensor) -> tuple[Tensor, Tensor]:
+    """FlexAttention's two functions at every batch, head, query and key in `indices`, as it applies them itself."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from torch.nn.attention.flex_attention import _vmap_for_bhqkv
+
+    with TransformGetItemToIndex():
+        return _vmap_for_bhqkv(score_mod, (0,))(scores, *indices), _vmap_for_bhqkv(mask_mod, ())(*indices)
+
+
+def is_plain_score(score_mod: Any) -> bool:
+    from torch.nn.attention.flex_attention import _identity
+
+    return score_mod is _identity
+
+
+def flash_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = [argument.name for argument in getattr(operator, "default", operator)._schema.arguments]
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def in_backward() -> bool:

@@ -13,6 +13,7 @@ from ..reduce.slots import Totals
 from ..schema.measurements import REPLICATED
 from ..step.record import StepRecord
 from .ranks import Job, Merged, Ranks
+from .stages import stages_of
 
 
 class Peers:
@@ -24,7 +25,7 @@ class Peers:
         self._ranks: Ranks | None = None
         self._merging: dict[StepRecord, Future[Merged]] = {}
         self._together: bool | None = None  # whether the first merge succeeded
-        self._unsynchronised = False
+        self._unsynchronised = self._shared = False
 
     @property
     def publishes(self) -> bool | None:
@@ -46,34 +47,23 @@ class Peers:
         return self._ranks is not None and self._ranks.apart is None
 
     def join(self) -> None:
-        """Make this rank known. The process group may be made after `watch`, but before the first step."""
-        if self._ranks is None and is_distributed():
-            options = self._options
-            names = [node.name for node in self._sites.walk()]
-            settings = (
-                options.log_freq,
-                sorted(options.log),
-                options.include,
-                options.exclude,
-                options.sentinel,
-                options.incidents,
-            )
-            self._ranks = Ranks(repr((names, settings)), self._meter)
+        """Make this rank known. The process group and a pipeline may be made after `watch`, but before a step."""
+        staged = bool(self._sites.stages)
+        if (self._ranks is None or (staged and not (self._ranks.stages or self._shared))) and is_distributed():
+            o, names = self._options, None if staged else [node.name for node in self._sites.walk()]
+            settings = (o.log_freq, sorted(o.log), o.include, o.exclude, o.sentinel, o.incidents)
+            self._ranks = Ranks(repr((names, settings)), self._meter, stages_of(self._sites), self._sites.stage_ranks)
 
     def share(self, record: StepRecord, number: int) -> None:
         """Start merging this step, if it holds anything that differs between ranks."""
-        if self._sites.foreign:
-            self._messages.warn(
-                f"{self._sites.foreign} keeps weights and gradients where they cannot be read rightly, so "
-                "only activations are measured."
-            )
+        self._shared = True
         ranks = self._ranks
         if ranks is None or ranks.apart is not None:
             return
         if (
             record.sampled
             or self._options.incidents
-            or (self._options.sentinel and any(site.shards for site in record.parameters))
+            or (self._options.sentinel and (ranks.stages or any(site.shards for site in record.parameters)))
         ):
             job = Job(number, record, self._sites.tensor_parallel)
             self._merging[record] = ranks.submit(job)

@@ -24,6 +24,7 @@ from ..schema.statistics import STATISTICS
 from ..step.record import StepRecord
 from . import replicas
 from .exchange import PATIENCE, Apart, Exchange, Shares, was_given_up
+from .stages import Stage, Whole
 
 # A number that is the same on all ranks if the plain parameters are true replicas.
 _LIKENESS = m.Measurement("likeness", "step", {"high": m.MAX, "low": m.MIN})
@@ -39,6 +40,7 @@ class Merged:
     marks: dict[str, float] = field(default_factory=dict)
     gradients_differ: bool = False
     facts: dict[str, Any] = field(default_factory=dict)
+    whole: Whole | None = None  # of a pipeline, whose names the totals have
 
 
 class Job(NamedTuple):
@@ -63,10 +65,11 @@ def _meeting_place(identity: str) -> Any:
 class Ranks:
     """This watcher's link to its twins. Once they cannot merge, `apart` says why, and totals stay local."""
 
-    def __init__(self, identity: str, meter: Meter) -> None:
+    def __init__(self, identity: str, meter: Meter, stages: list[Stage], stage_ranks: int) -> None:
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.apart: str | None = None
-        self._meter = meter
+        self.stages, self._stage_ranks, self._meter = stages, stage_ranks, meter
+        self._whole: Whole | None = None
         self._comparison = replicas.Comparison(self.rank, self.world)
         self._jobs: queue.SimpleQueue[tuple[Job, Future[Merged]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -134,15 +137,18 @@ class Ranks:
         record = job.record
         own = record.buffer.totals()
         self._exchange.agree(f"{job.number} {record.sampled}")
-        copies = {site.name: self.world / site.shards for site in record.parameters if site.shards}
+        replicas_of_all = self.world / self._stage_ranks
+        copies = {s.name: replicas_of_all / (s.shards or 1) for s in record.parameters if s.shards or self.stages}
         shares = self._activations(job, own)
         for place in own.places:
-            if place.measurement is m.SHARDED:
+            if place.measurement is m.SHARDED or (place.measurement is m.REPLICATED and self.stages):
                 shares[_key(place)] = own[place] / [copies.get(site.name, 1) for site in record.parameters]
             elif place.measurement is m.LOSS:
-                shares[_key(place)] = own[place] / self.world
+                shares[_key(place)] = own[place] / replicas_of_all
             elif place.measurement.on not in ("activations", "step") and place.site in copies:
                 shares[_key(place)] = self._divided(place, own[place], copies[place.site])
+        if self.stages:
+            return self._merge_stages(record, own, shares)
         seen = {(_INCIDENTS, "", 0, ()): np.ones(1)} if record.incident else {}
         reduced = self._exchange.reduce(
             {
@@ -171,12 +177,44 @@ class Ranks:
                 merged.write_whole(self._meter.place(*key), values)
         return Merged(merged.totals(), {"watch/ranks": float(self.world)}, _differ(reduced, "gradients"), facts)
 
+    def _merge_stages(self, record: StepRecord, own: Totals, shares: Shares) -> Merged:
+        whole = self._whole = self._whole or Whole(self.stages, self._exchange, self.world)
+        squares, renamed = np.zeros(len(whole.sizes)), dict[Any, np.ndarray]()
+        for (of, site, *rest), values in shares.items():
+            if of in (m.SHARDED, m.REPLICATED):
+                squares[whole.places(record.parameters)] += values
+                renamed[m.SHARDED, "", len(squares), ()] = squares
+            elif (name := whole.name_of(site)) is not None and (of is not m.LOG_Z or whole.stage(name) == whole.last):
+                renamed[(of, name, *rest)] = values
+        incident = (_INCIDENTS, "", 0, ())
+        reduced = dict(
+            self._exchange.reduce(renamed | ({incident: np.ones(1)} if record.incident else {}), record.sampled)
+        )
+        traced = reduced.pop(incident, None) is not None
+        merged = self._meter.buffer()
+        for place in own.places:
+            if _key(place) not in shares and place.measurement.on == "step":
+                merged.write_whole(place, own[place])
+        for key in sorted(reduced, key=lambda key: whole.stage(key[1])):
+            merged.write_whole(self._meter.place(*key), reduced[key])
+        told = whole.renamed({"facts": record.facts, "incident": record.incident})
+        notes = [told]
+        if record.sampled or traced:
+            notes += map(json.loads, self._exchange.swap("notes", json.dumps(told), list(range(self.world))))
+        kinds = {kind for note in notes for kind in note["facts"]}
+        record.facts = {
+            kind: sorted({name for note in notes for name in note["facts"].get(kind, ())}) for kind in sorted(kinds)
+        }
+        found = [note["incident"] for note in notes if note["incident"]]
+        facts = {"incident": max(found, key=lambda each: (each["weight"], -each["rank"]))} if found else {}
+        return Merged(merged.totals(), {"watch/ranks": float(self.world)}, facts=facts, whole=whole)
+
     def _activations(self, job: Job, own: Totals) -> dict[tuple[Any, ...], np.ndarray]:
         """This rank's share. Tensor-parallel peers hold the same activation, or each a part of it."""
         group = max(len(job.peers), 1)
         values = {place: own[place].copy() for place in own.places if place.measurement.on == "activations"}
         for place in own.of(m.OUTPUT_GRADIENT):  # each rank's loss is the mean over its own batch only
-            values[place][-1] *= self.world / group
+            values[place][-1] *= self.world / self._stage_ranks / group
         if not job.record.sampled or not job.peers:
             return {_key(place): each for place, each in values.items()}
         prints = {repr((p.measurement.name, *_key(p)[1:])): float(v[~np.isinf(v)].sum()) for p, v in values.items()}

@@ -95,9 +95,11 @@ class LoopFacts:
 
     def _squares(self, names: Collection[str] | None = None, gradients: bool = False) -> dict[str, Any]:
         sites = self._sites
-        held = zip(sites.parameters, sites.tensors(), strict=True) if not sites.foreign else ()
-        chosen = ((s.name, p) for s, p in held if p is not None and (names is None or s.name in names))
-        found = {name: p.grad if gradients else p for name, p in chosen if p.requires_grad}
+        tensors = sites.tensors()
+        held = zip(sites.parameters, tensors, sites.gradients() if gradients else tensors, strict=True)
+        found = {
+            s.name: x for s, p, x in held if p is not None and p.requires_grad and (names is None or s.name in names)
+        }
         return moments.named_squares({name: x for name, x in found.items() if x is not None}, local)
 
     def pass_starts(self, site: ModuleSite, inputs: Sequence[Any], trains: bool) -> None:
@@ -130,11 +132,15 @@ class LoopFacts:
         if not self.on:
             return
         notes.count("backward_calls")
-        self._pending["carried"] = self._squares(gradients=True)
+        self._pending["carried"] = {} if self._sites.foreign and self._sites.late else self._squares(gradients=True)
         if "backward_line" not in notes.values:
             state = _random_state()
             draws = len(self._random) == 2 and self._random[0] != self._random[1] == state
-            values = {"backward_line": _line(), "random": [state, draws], "graph": graph.top(call.outputs)}
+            values = {
+                "backward_line": _line(),
+                "random": [state, draws],
+                "graph": None if self._sites.stages else graph.top(call.outputs),
+            }
             self._pending["values"] = values | self._state.modes() | self._state.settings()
             if graph.reuses_casts(call.outputs, self.steps):
                 self._pending["values"]["stale_casts"] = True
@@ -144,7 +150,7 @@ class LoopFacts:
 
     def _walk(self, call: Backward) -> None:
         leaves = [leaf for leaf in graph.leaves(call.outputs) if id(leaf) not in self._sites.by_id]
-        unreadable = self._sites.fully_sharded or self._sites.foreign
+        unreadable = self._sites.fully_sharded or self._sites.engines
         others = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and not unreadable]
         self._graph = {"ours_alone": not leaves, "input_gradients": len(others) < len(leaves) and not unreadable}
         self._graph["discards"] = self._discards > 0
@@ -194,7 +200,7 @@ class LoopFacts:
 
     def step_starts(self, call: OptimizerStep, names: Collection[str]) -> None:
         if self.on and not call.has_closure:
-            self._note_given(call, names, getattr(call.optimizer, "grad_scale", None))
+            self._note_given(call, names, call.scale)
 
     def _note_given(self, call: OptimizerStep, names: Collection[str], scale: Tensor | None) -> None:
         notes, parameters = self._notes, self._sites.parameters
@@ -260,7 +266,7 @@ class LoopFacts:
         if self.steps == FIRST_STEPS:
             self._state.note_rows(notes)
             notes.values["graphs_kept"] = sum(alive() is not None for alive in self._graphs)
-        if sampled and is_distributed() and not self._sites.foreign:
+        if sampled and is_distributed():
             self._replicas.note(values, into)
         notes.move_to(values, into)
 

@@ -53,6 +53,10 @@ class Replicas:
     def note(self, values: dict[str, Any], into: Buffer) -> None:
         """Write the fingerprints of each group's parameters, and say which group should see different batches."""
         sites = self._sites
+        if sites.foreign and all(engine.all_data_parallel for engine in sites.engines):
+            values["data_group"] = [0]
+        if sites.engines:
+            return
         groups: dict[int, int | None] = {}
         for wrapper in self._find_wrappers():
             ranks = dist.get_process_group_ranks(wrapper.process_group)

@@ -68,6 +68,8 @@ class Port:
 
 
 def _plain(x: Any) -> Tensor | None:
+    if isinstance(x, Tensor) and x.layout == torch.jagged:
+        x = x.values()
     if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
         return None
     if type(x) is Tensor or type(x) is torch.nn.Parameter:

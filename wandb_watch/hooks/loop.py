@@ -1,7 +1,7 @@
 """Hearing every backward pass, optimizer step and gradient scaler in the process.
 
 Optimizers have global hooks. The rest has none, so while anyone listens, the call that starts a backward pass
-is wrapped, and so are `scale` and `step` of every kind of `GradScaler`.
+is wrapped, and so are `scale` and `step` of every kind of `GradScaler`, and the steps of engines.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._compat import pytorch
+from .._compat import engines, pytorch
 from ..model.tensors import tensors_in
 from .boundary import is_capturing
 
@@ -41,16 +41,26 @@ class OptimizerStep:
     optimizer: Any
     has_closure: bool = False
     scaler: Any = None  # the one that called it
+    # Of an engine's step: the engine, its rates before its scheduler moves them, and whether it was skipped.
+    engine: Any = None
+    rates: list[Any] | None = None
+    skipped: bool = False
+    scale: Tensor | None = None  # that the gradients still hold
+
+    def __post_init__(self) -> None:
+        self.scale = getattr(self.optimizer, "grad_scale", None)  # a fused optimizer unscales in its kernel
 
 
 class Listener(Protocol):
     def hear(self, what: str, call: Any) -> None:
-        """`what` is backward_starts, backward_ends, step_starts, closure_ends, step_ends or step_skipped."""
+        """`what` is backward_starts or _ends, schedule_starts or _ends, step_starts or _ends, closure_ends or "
+        "step_skipped."""
 
 
 class _Thread(threading.local):
     scaler: Any = None  # the one whose `step` is under way
     steps = 0
+    in_engine = False  # DeepSpeed calls its optimizer once for each group, and that is no step
     traced_scale: Any = None  # the scaler of a loss that was scaled in compiled code, where no hook can be put
 
 
@@ -79,6 +89,8 @@ def _tell(what: str, call: Any) -> None:
 
 @pytorch.never_compiled
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _thread.in_engine:
+        return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     call = OptimizerStep(optimizer, closure is not None, _thread.scaler)
     _tell("step_starts", call)
@@ -96,7 +108,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 @pytorch.never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _thread.steps += 1
-    _tell("step_ends", OptimizerStep(optimizer, False, _thread.scaler))
+    if not _thread.in_engine:
+        _tell("step_ends", OptimizerStep(optimizer, False, _thread.scaler))
 
 
 @pytorch.never_entered
@@ -168,15 +181,50 @@ def _hearing_skips(original: Any) -> Any:
             result = original(self, optimizer, *args, **kwargs)
         finally:
             _thread.scaler = None
-        if _thread.steps == steps:
+        if _thread.steps == steps and not _thread.in_engine:
             _tell("step_skipped", OptimizerStep(optimizer, False, self))
         return result
 
     return step
 
 
+def _hearing_deepspeed(original: Any) -> Any:
+    def step(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer = engine.basic_optimizer
+        call = OptimizerStep(optimizer, engine=engine, rates=[group.get("lr") for group in optimizer.param_groups])
+        _tell("step_starts", call)
+        _thread.in_engine = True
+        try:
+            result = original(engine, *args, **kwargs)
+        finally:
+            _thread.in_engine = False
+        call.skipped = not engine.was_step_applied()
+        _tell("step_ends", call)
+        return result
+
+    return step
+
+
+def _hearing_schedule(original: Any) -> Any:
+    def step(schedule: Any, *args: Any, **kwargs: Any) -> Any:
+        _tell("schedule_starts", schedule)
+        result = original(schedule, *args, **kwargs)
+        _tell("schedule_ends", schedule)
+        return result
+
+    return step
+
+
+def hear_engines() -> None:
+    """Those that have been imported by now."""
+    for kind in engines.deepspeed_classes() if _listeners else ():
+        _wrap(kind, engines.DEEPSPEED_STEP, _hearing_deepspeed)
+    for kind in engines.schedule_classes() if _listeners else ():
+        _wrap(kind, "step", _hearing_schedule)
+
+
 def _wrap(owner: Any, name: str, hearing: Callable[[Any], Any]) -> None:
-    if name in vars(owner):
+    if name in vars(owner) and not any(each[:2] == (owner, name) for each in _wrapped):
         original = vars(owner)[name]
         _wrapped.append((owner, name, functools.wraps(original)(hearing(original))))
         setattr(*_wrapped[-1])
@@ -200,6 +248,7 @@ def listen(listener: Listener) -> None:
             _wrap(torch.autograd, pytorch.RUN_BACKWARD, _hearing_backward)
         _wrap_scaler(torch.amp.GradScaler)
         torch.amp.GradScaler.__init_subclass__ = classmethod(_wrap_scaler)  # type: ignore  # those imported later
+    hear_engines()
 
 
 def stop_listening(listener: Listener) -> None:

@@ -15,7 +15,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._compat import pytorch
+from ..model.masks import Finder
 from ..model.tensors import first_tensor, main_output
+from . import flex
 from .compiled import Port
 
 # Takes what happened, the raw values, a number, and whether gradients were enabled.
@@ -24,7 +26,20 @@ Listener = Callable[[str, Sequence[Any], float, bool], None]
 _MULTIHEAD = ("query", "key", "value", "key_padding_mask", "need_weights", "attn_mask")
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 ACTIVATIONS = ("relu", "relu_", "relu6", "leaky_relu", "leaky_relu_", "elu", "gelu", "silu", "mish")
-_WATCHED = frozenset(("scaled_dot_product_attention", "softmax", "topk", "argmax", "max", *ACTIVATIONS))
+_WATCHED = frozenset(
+    (
+        "scaled_dot_product_attention",
+        "softmax",
+        "topk",
+        "argmax",
+        "max",
+        "tanh",
+        "matmul",
+        "flex_attention",
+        *ACTIVATIONS,
+    )
+)
+_PRODUCTS = frozenset(("linear", "matmul", "mm"))
 _PYTHON_METHODS = {name: f for name, f in vars(Tensor).items() if inspect.isfunction(f) and f.__name__ == name}
 
 
@@ -50,8 +65,11 @@ class _Sender:
 class ModuleHooks(_Sender):
     """The hooks of one module."""
 
-    def __init__(self, listener: Listener, port: Port, multihead: bool, gated: bool, plain: bool) -> None:
+    def __init__(
+        self, listener: Listener, port: Port, multihead: bool, gated: bool, plain: bool, find_masks: Finder | None
+    ) -> None:
         super().__init__(listener, port)
+        self.find_masks = find_masks
         self.multihead = multihead
         self.gated = gated
         self.plain = plain  # `around` is its one hook
@@ -60,7 +78,8 @@ class ModuleHooks(_Sender):
     def before(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
         kwargs = {} if kwargs is None else kwargs
         if is_dynamo_compiling():
-            self.port.trace("enter", [first_tensor(args, kwargs)])
+            masks = [] if self.find_masks is None else self.find_masks(args, kwargs)
+            self.port.trace("enter", [first_tensor(args, kwargs), *masks])
         else:
             self.listener("call", (args, kwargs), 0.0, torch.is_grad_enabled())
         if self.multihead:
@@ -107,6 +126,13 @@ class FunctionHooks(_Sender, TorchFunctionMode):
         result = func(*args, **kwargs)
         if name in _WATCHED:
             self._report(name, args, kwargs, result)
+        if is_dynamo_compiling():
+            return result
+        if name in _PRODUCTS and len(args) > 1 and type(args[1]) is Tensor and args[1].ndim == 2:
+            if getattr(pytorch.base_of(args[1]), "ndim", 0) == 3:
+                self.send("slice", args[1:2])
+        elif name.startswith(pytorch.FLASH_OPERATORS):
+            self.send("flash", [pytorch.flash_arguments(func, args, kwargs)])
         return result
 
     @pytorch.only_inlined
@@ -114,10 +140,16 @@ class FunctionHooks(_Sender, TorchFunctionMode):
         if name == "scaled_dot_product_attention":
             scale = _argument(_SDPA, "scale", args, kwargs)
             found = []
-            for each in ("query", "key", "attn_mask"):
+            for each in ("query", "key", "value", "attn_mask"):
                 found.append(_argument(_SDPA, each, args, kwargs))
             causal = _argument(_SDPA, "is_causal", args, kwargs)
             self.send("causal" if causal else "attention", found, 0.0 if scale is None else scale)
+        elif name == "flex_attention":
+            if is_dynamo_compiling() and len(args) == 7 and self.port.open_to_graphs:  # the graph's own call has more
+                self.send("flex", [*args[:3], *flex.logits(args[0], args[1], args[3], args[4], args[5])])
+        elif name in ("tanh", "matmul"):
+            if len(args) == 1 + (name == "matmul") and args[0].dim() > 2:
+                self.send(name, list(args))
         elif name in ACTIVATIONS:
             self.send(name, [result])
         elif args and isinstance(args[0], Tensor):

@@ -50,21 +50,27 @@ class Incidents(Witness):
         self._counts = {True: 0, False: 0}  # by whether it was a spike
 
     def backward_ended(self, reading: Reading | None, loss: Any) -> None:
+        self._backwards.append((0.0 if loss is None else loss, *self._size(reading)))
+        self._keeper.backward_ended()
+
+    @staticmethod
+    def _size(reading: Reading | None) -> tuple[Any, Tensor | None]:
         pieces = list(reading.squares.values()) if reading else []
         held = [piece for piece in pieces if isinstance(piece, Tensor)]
         squares: Any = sum(piece for piece in pieces if not isinstance(piece, Tensor))
         squares = torch.stack([piece.to(held[0].device) for piece in held]).sum() + squares if held else float(squares)
-        self._backwards.append((0.0 if loss is None else loss, squares, reading.scale if reading else None))
-        self._keeper.backward_ended()
+        return squares, reading.scale if reading else None
 
     def forget(self) -> None:
         self._keeper.forget()
         self._backwards, self._judged = [], 0
 
-    def before_update(self) -> None:
+    def before_update(self, late: Reading | None) -> None:
         if len(self._backwards) == self._judged:
             return
         self._judged = len(self._backwards)
+        if late is not None:
+            self._backwards[-1] = (self._backwards[-1][0], *self._size(late))
         values = on_host([1.0 if x is None else x for backward in self._backwards for x in backward])
         losses, squares, scales = values[::3], values[1::3], values[2::3]
         norm = math.sqrt(squares[-1]) / scales[-1] if scales[-1] else math.nan

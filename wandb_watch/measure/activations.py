@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 
 from ..messages import Messages, some
-from ..model import layouts, roles
+from ..model import masks, roles
 from ..model.plan import ModuleSite, Plan
 from ..model.tensors import dense
 from ..options import Options
 from ..record.keys import is_within
-from ..reduce import attention, kernels, moments, signals, units
+from ..reduce import kernels, moments, signals, units
 from ..reduce.batches import Result
 from ..reduce.buffer import Buffer
 from ..reduce.histograms import bin_count, histogram
-from ..reduce.splits import Layout, Split
+from ..reduce.splits import Layout
 from ..schema import measurements as m
 from ..schema.irregular import UnitGroup
-from . import multihead
+from . import heads
 from .base import Call, ForwardMeasurer
+from .experts import Experts
 from .meter import Meter
 
 
@@ -44,6 +45,9 @@ class Activations(ForwardMeasurer):
         self._moments_only = self._standard and not (self._histograms or self._extras)
         self._wanted = any(of.on == "activations" and of not in m.HISTOGRAMS.values() for of in meter.taken)
         self.sees_gradients = m.OUTPUT_GRADIENT in meter.taken
+        self.find_masks = masks.ByFunction(options.mask) if callable(options.mask) else None
+        self._heads, self._experts = heads.Heads(meter, self._parts), Experts(meter, options.dead_threshold)
+        self._unmatched: dict[str, None] = {}
 
     def modules(self) -> list[ModuleSite]:
         if not self._wanted and self._options.clock != "forward":
@@ -53,7 +57,26 @@ class Activations(ForwardMeasurer):
         self.sees_functions = plan.calls_functions and not (self._options.compiled == "skip" and plan.has_compiled)
         return plan.modules
 
+    def masked(self, stack: list[Call], found: Sequence[Any]) -> None:
+        if callable(self._options.mask) and found[0] is not None and getattr(found[0], "ndim", None) != 2:
+            got = f"the shape {tuple(found[0].shape)}" if isinstance(found[0], Tensor) else type(found[0]).__name__
+            self._messages.warn(f"mask= must give a (batch, position) tensor or None, and gave {got}.", topic="mask")
+        else:
+            stack[-1].recent.padding.follow(stack, found, stack[-1].site.time_first)
+
+    def _keep(self, call: Call, x: Tensor, axis: int = -1, tell: bool = True) -> Tensor | None:
+        """True at the elements of `x` that are not padding; None if there is no mask, or it does not fit."""
+        padding = call.recent.padding
+        if not padding.masks:
+            return None
+        channels_first = x.ndim == 3 and axis % 3 == 1
+        keep = None if call.site.in_experts else padding.keep(x, call.across, channels_first)
+        if keep is None and tell and padding.has_positions(x):
+            self._unmatched[call.site.name] = None
+        return keep
+
     def entered(self, call: Call, given: Tensor) -> None:
+        call.across = call.recent.padding.is_memory(given) and call.site.features is not None
         if self._standard and call.site.measured:
             known = call.recent.about(given)
             how = "moments" if call.site.is_block or "moments" in known else "absmax"
@@ -73,14 +96,25 @@ class Activations(ForwardMeasurer):
             self._count_units(call, x)
         if self._histograms:
             of = m.HISTOGRAMS["activations"]
-            self._meter.measure(call.into, of, site.name, histogram, x, shape=[bin_count(whole=False)])
+            self._meter.measure(
+                call.into,
+                of,
+                site.name,
+                histogram,
+                x if (keep := self._keep(call, x)) is None else torch.where(keep, x, torch.nan),
+                shape=[bin_count(whole=False)],
+            )
         for extra in self._extras:
             extra(call.into, site.name, x)
         return result
 
     def layer(self, call: Call, given: Tensor | None, output: Tensor) -> None:
         """Where the output is known at once and is finite, so was the input."""
-        if given is None or not (self._standard and call.site.measured and output.is_cpu and kernels.native):
+        if (
+            given is None
+            or call.recent.padding.masks
+            or not (self._standard and call.site.measured and output.is_cpu and kernels.native)
+        ):
             return super().layer(call, given, output)
         call.into.write(self._meter.place(m.INPUT, call.site.name), (0.0,))  # it keeps its place in the order
         result = self.returned(call, output)
@@ -90,12 +124,14 @@ class Activations(ForwardMeasurer):
     def _once(self, call: Call, of: m.Measurement, x: Tensor, known: dict[str, Result], how: str) -> Result | None:
         """Measure `x` at this site, or reuse what another site measured on the same tensor."""
         into, result = call.into, known.get(how)
-        if result is None and how != "log_z" and (result := kernels.moments(x)):
+        if result is None and how != "log_z" and not call.recent.padding.masks and (result := kernels.moments(x)):
             known["moments"] = result
         if result is not None:
             into.write(self._meter.place(of, call.site.name), result)
         elif (values := dense(x)) is not None:
-            args = (values, into.batcher) if how == "moments" else (values,)
+            axis = call.site.features.axis if call.site.features else -1
+            keep = None if x.is_nested else self._keep(call, values, axis, tell=of is not m.INPUT)
+            args = (values, into.batcher, 0, keep) if how == "moments" else (values, keep)
             if (result := self._meter.measure(into, of, call.site.name, _WAYS[how], *args)) is not None:
                 known[how] = result
         return result
@@ -118,11 +154,16 @@ class Activations(ForwardMeasurer):
             self._once(call, m.LOG_Z, x, known, "log_z")
         return result
 
+    def _parts(self, call: Call, x: Tensor, layout: Layout, across: bool) -> None:
+        call.across = across
+        self._split(call, call.site.name, x, layout, False)
+        call.across = False
+
     def _split(self, call: Call, name: str, x: Tensor, layout: Layout, whole: bool = True) -> Result | None:
         """The norms of the parts of `x`, and with `whole`, all that any output gets."""
         into, (chunks, rest) = call.into, divmod(x.shape[-1], layout.chunk)
         of, shape = (m.OUTPUT, ()) if whole else (m.CHUNKS, (chunks, layout.labels))
-        args = (x, into.batcher, 0 if rest else layout.chunk)
+        args = (x, into.batcher, 0 if rest else layout.chunk, self._keep(call, x) if name == call.site.name else None)
         result = self._meter.measure(into, of, name, moments.moments, *args, shape=shape)
         if whole and not rest and result is not None:
             into.write(self._meter.place(m.CHUNKS, name, chunks, layout.labels), result)
@@ -138,13 +179,16 @@ class Activations(ForwardMeasurer):
             start, end = site.layout.span("gate")
             if width := (end - start) * site.layout.split.groups:
                 shape = (width, UnitGroup(0.0, 0.0, self._options.dead_threshold, False, ""))
-                args = (call.into.batcher, x, site.layout)
+                args = (call.into.batcher, x, site.layout, self._keep(call, x))
                 self._meter.measure(call.into, m.UNITS, site.name, units.gate_units, *args, shape=shape)
 
     def _units(self, call: Call, x: Tensor, kind: units.Kind, axis: int, shared: bool, source: str) -> None:
         of, into = m.BOUNDED_UNITS if kind.reach else m.UNITS, call.into
         shape = (x.shape[axis], UnitGroup(kind.rest, kind.reach, self._options.dead_threshold, shared, source))
-        self._meter.measure(into, of, call.site.name, units.units, into.batcher, x, kind, axis, shape=shape)
+        keep = None if call.site.stack else self._keep(call, x, axis)
+        self._meter.measure(into, of, call.site.name, units.units, into.batcher, x, kind, axis, keep, shape=shape)
+        if not kind.reach:
+            self._experts.units(call.parent or call if shared else call, x, kind.rest)
 
     def inside(self, stack: list[Call], what: str, values: Sequence[Any], number: float) -> None:
         call = stack[-1]
@@ -153,23 +197,21 @@ class Activations(ForwardMeasurer):
         site = call.site
         if not site.chosen or (site.builtin and what != "multihead"):
             return
-        if what == "route":
-            self._route(call, *values)
+        if what in heads.EVENTS:
+            self._heads.hear(call, what, values, number)
+        elif what == "route":
+            self._experts.route(call, *values)
+        elif what == "slice":
+            self._experts.slice_used(call, values[0])
         elif (x := dense(values[0])) is None:
             return
-        elif what == "multihead":
-            self._multihead(call, values)
-        elif what in ("attention", "causal"):
-            k, mask = dense(values[1]), values[2]
-            if k is not None and (mask is None or type(mask) is Tensor):
-                self._heads(call, attention.from_projections, x, k, mask, what == "causal", number or None)
-        elif what == "softmax":
-            self._softmax(call, x)
         elif what == "experts":
             if self._standard and site.expert_layout is not None:
                 name = f"{site.name}.gate_up_proj"
                 if (result := self._split(call, name, x, site.expert_layout)) is not None and x.dtype is torch.float16:
                     call.into.write(self._meter.place(m.FLOAT16, name), result)
+                self._experts.units(call, units.gate_of(x, site.expert_layout))
+                self._unmatched.update({name: None} if call.recent.padding.masks else {})
         elif self._counts_units and x.ndim > 1:
             self._functional(call, x, units.RELU if what.startswith("relu") else units.SOFT)
 
@@ -178,37 +220,6 @@ class Activations(ForwardMeasurer):
         nearby = [child.features] if child and child.features else []
         axis = roles.unit_axis(x, nearby + self._plan.nearby(site))
         self._units(call, x, kind, axis, False, child.name.removeprefix(f"{site.name}.") if child else "")
-
-    def _heads(self, call: Call, how: Any, x: Tensor, *args: Any) -> None:
-        if self._attention:
-            into, shape = call.into, [attention.head_count(x)]
-            self._meter.measure(into, m.ATTENTION, call.site.name, how, into.batcher, x, *args, shape=shape)
-
-    def _softmax(self, call: Call, logits: Tensor) -> None:
-        site, module = call.site, call.site.ref()
-        if not site.is_attention or logits.ndim < 3 or module is None:
-            return
-        if site.router and logits.shape[-1] == site.router[1] and logits.ndim == 3:
-            return
-        heads = layouts.heads_of(module).query if logits.ndim == 3 else None
-        if heads and len(logits) % heads == 0:
-            logits = logits.unflatten(0, (-1, heads))
-        # Attention with sinks subtracts each row's maximum first, so its logits are not to be had.
-        self._heads(call, attention.from_logits, logits, hasattr(module, "sinks"))
-
-    def _route(self, call: Call, scores: Tensor | None, chosen: Tensor | None) -> None:
-        router, scores = call.site.router, dense(scores)
-        if self._standard and router and scores is not None and scores.shape[-1] == router[1]:
-            self._meter.measure(call.into, m.EXPERTS, router[0], signals.expert_load, scores, chosen, shape=router[1:])
-
-    def _multihead(self, call: Call, values: Sequence[Any]) -> None:
-        module: Any = call.site.ref()
-        projected = multihead.projections(module, *values[:3]) if self._standard or self._attention else []
-        for letter, x in zip("qkv", projected if self._standard else (), strict=False):
-            self._split(call, call.site.name, x, Layout(Split({letter: module.num_heads}), module.head_dim), False)
-        if projected and self._attention:
-            arguments = multihead.attention_arguments(module, *projected[:2], *values[3:])
-            self._heads(call, attention.from_projections, *arguments)
 
     def output_gradient(self, into: Buffer, site: str, gradient: Tensor, scale: Tensor | None) -> None:
         self._meter.measure(into, m.OUTPUT_GRADIENT, site, lambda: [*moments.sizes([gradient])[0], factor(scale)])
@@ -221,12 +232,15 @@ class Activations(ForwardMeasurer):
                 "no forward hook fired on a sampled step, so it has no activations. The model may run as a "
                 "CUDA graph, a traced or exported copy, or under torch.func; or watch() was given another copy."
             )
+        if self._unmatched:
+            text = f"the padding mask does not fit the tensors of {some(self._unmatched)}, so padding counts in them."
+            self._messages.note(text, topic="unmatched")
         expected = (
             [s.name for s in self._plan.modules if s.holds_attention and s.name in ran] if self._attention else []
         )
         seen = {place.site for place in buffer.places if expected and place.measurement is m.ATTENTION}
         if blind := [name for name in expected if name not in seen and not any(is_within(s, name) for s in seen)]:
-            self._messages.say(
+            self._messages.note(
                 f"cannot see into the attention of {some(blind)}: a custom kernel, or a part of compiled "
                 "code that no function mode reaches. It has no attn_max_logit and no attn_entropy.",
                 topic="blind",

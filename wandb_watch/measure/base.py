@@ -10,19 +10,23 @@ from typing import Any
 from torch import Tensor
 
 from .._compat import pytorch
+from ..model.masks import Finder
 from ..model.plan import ModuleSite
 from ..model.sites import ParameterSite
 from ..reduce.batches import Result
 from ..reduce.buffer import Buffer
+from .padding import Padding
 
 
 class Recent:
-    """The last tensor of a pass, since one module's output is often the next one's input, and its parent's output."""
+    """What a pass has seen: above all its last tensor, which is often the next module's input and a parent's output."""
 
-    __slots__ = ("_results", "_version", "ref")
+    __slots__ = ("_results", "_version", "chosen", "padding", "ref")
 
     def __init__(self) -> None:
         self.ref: Any = None
+        self.padding = Padding()
+        self.chosen: Tensor | None = None  # the experts of each token, at the latest router
         self._version = 0
         self._results: dict[str, Result] = {}
 
@@ -47,15 +51,24 @@ class Call:
     given: Result | None = None  # what was measured on its input
     child: ModuleSite | None = None  # the last of its layers to return
     fused: bool = False  # torch may run it as one kernel
+    across: bool = False  # its input is the encoder's output
+    attending: Any = None  # q and k of its latest product, or "weights" after its softmax
+    capped: Tensor | None = None  # what went into its latest tanh
+    expert: int | None = None  # whose slice of a stack it last used
+    parent: Call | None = None
 
 
 class ForwardMeasurer:
     sees_functions = False  # `inside` is wanted for the functions that modules call
+    find_masks: Finder | None = None  # for any outermost call
     sees_gradients = False  # `output_gradient` is wanted
 
     def modules(self) -> list[ModuleSite]:
         """The modules to hook. It is the same list for as long as they are the same."""
         return _NONE
+
+    def masked(self, stack: list[Call], found: Sequence[Any]) -> None:
+        """The innermost module was given these masks."""
 
     def entered(self, call: Call, x: Tensor) -> None: ...
 

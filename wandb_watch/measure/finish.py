@@ -13,7 +13,7 @@ from ..messages import Messages
 from ..record.events import Histogram
 from ..record.keys import NONFINITE, UPDATE_RATIO, WORST_OF, make_key, worst
 from ..reduce.slots import Place, Totals
-from ..schema.measurements import FAILED, UPDATE, Measurement
+from ..schema.measurements import EXPERT_UNITS, FAILED, UPDATE, Measurement
 from ..schema.statistics import Statistic
 
 _TENSORS = ("activ_absmax", "grad_absmax", "weight_absmax")
@@ -54,7 +54,8 @@ class _Plan:
             self.groups.append((first, slots + np.arange(first.bounds[-1] - first.bounds[0]), own := []))
             for s in users[of]:
                 names = [f"{s.name}/{part}" for part in s.parts(first)] if s.parts else [s.name]
-                keys += [(i, s.name, make_key(name, place.site)) for i, place in group.items() for name in names]
+                counted = "" if of is EXPERT_UNITS else s.name  # an expert with few tokens is not the run's worst layer
+                keys += [(i, counted, make_key(name, place.site)) for i, place in group.items() for name in names]
                 own += [s] if names else []
         self.order = np.argsort([position for position, _, _ in keys], kind="stable")  # of execution
         self.keys = [keys[i][2] for i in self.order]

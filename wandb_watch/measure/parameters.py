@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import pytorch
 from ..messages import Messages
 from ..model.sites import ParameterSite, Sites
 from ..model.tensors import local, unscaled
@@ -17,6 +18,7 @@ from ..reduce.buffer import Buffer
 from ..reduce.histograms import bin_count, histogram
 from ..reduce.memory import by_kind
 from ..reduce.spectrum import gram_size, spectrum
+from ..reduce.stacks import squares_by_expert
 from ..schema import measurements as m
 from .base import ParameterMeasurer, Snapshot
 from .meter import Meter
@@ -29,7 +31,14 @@ def weights_of(sites: Iterable[ParameterSite]) -> dict[ParameterSite, Tensor]:
 
 
 def _may_move(site: ParameterSite, x: Tensor) -> bool:
-    return x.requires_grad or ((p := site.get()) is not None and (p.requires_grad or p.grad is not None))
+    return x.requires_grad or ((p := site.get()) is not None and (p.requires_grad or site.gradient() is not None))
+
+
+def measure_spectrum(meter: Meter, into: Buffer, site: ParameterSite, x: Tensor) -> None:
+    """Three axes are a stack of matrices, unless they are a convolution's kernel."""
+    is_kernel = isinstance(site.owner(), pytorch.Convolution) or "conv" in site.name.lower()
+    for i, matrix in enumerate([x] if x.ndim != 3 or is_kernel else x):
+        meter.measure(into, m.SPECTRUM, site.name, spectrum, matrix, shape=(gram_size(matrix), (i,)))
 
 
 class Parameters(ParameterMeasurer):
@@ -44,6 +53,10 @@ class Parameters(ParameterMeasurer):
         squares = self.sizes(into, m.GRADIENT, chosen)
         for name in squares if scale is not None else ():
             into.write(self.meter.place(m.GRADIENT, name), [scale], _SCALE)
+        for site, x in chosen.items() if m.EXPERT_GRADIENT in self.meter.taken else ():
+            if site.stack and x.layout is torch.strided:
+                place = self.meter.place(m.EXPERT_GRADIENT, site.name, site.stack.experts)
+                into.write(place, [1.0 if scale is None else scale.reshape(()), squares_by_expert(x, site.stack)])
         self.details(into, "gradients", chosen, scale)
         return squares
 
@@ -83,16 +96,16 @@ class Weights(Snapshot):
         )
         self._old: dict[ParameterSite, Tensor] = {}
         self._strides: dict[ParameterSite, int] = {}
-        self._sites = [site for site in parameters.sites.parameters if site.chosen and not parameters.sites.foreign]
+        self._sites = [site for site in parameters.sites.parameters if site.chosen]
         weights = weights_of(self._sites)
         self._squares = parameters.sizes(into, m.WEIGHT, weights)
         parameters.details(into, "parameters", weights)
         for site, x in weights.items() if m.SPECTRUM in self._meter.taken else ():
-            if x.ndim > 1 and x.is_floating_point() and x.layout == torch.strided:
-                if site.shards > 1:
+            if (x.ndim > 1 or site.piece) and x.is_floating_point() and x.layout == torch.strided:
+                if site.shards > 1 or (site.piece and site.shards):
                     self._messages.say("singular values of sharded weights are not measured.")
-                elif x.numel():
-                    self._meter.measure(into, m.SPECTRUM, site.name, spectrum, x, shape=[gram_size(x)])
+                elif x.numel() and x.ndim > 1:
+                    measure_spectrum(self._meter, into, site, x)
 
     def remember(self, names: Collection[str] | None) -> None:
         """Copy the trainable weights among them, as far as the budget allows."""
@@ -124,16 +137,28 @@ class Weights(Snapshot):
         before.update(zip(missing, moments.squares([old[site] for site in missing]), strict=True))
         self.estimated += [site.name for site in new if self._strides[site] > 1]
         changes: dict[ParameterSite, Any] = {}
+        stacked = {site: self._by_expert(site, old[site]) for site in new if site.stack}
         if m.ADAM not in meter.taken and not meter.extras["updates"]:
             # Nothing else needs the differences, so the kernels may skip writing them.
-            changes = {s: norm * norm for s, x in new.items() if (norm := kernels.distance(old[s], x)) is not None}
+            changes = {
+                s: norm * norm
+                for s, x in new.items()
+                if not s.stack and (norm := kernels.distance(old[s], x)) is not None
+            }
         for drops in updates.drops({site: old[site] for site in new if site not in changes}, new):
             changes.update(zip(drops, moments.squares(list(drops.values())), strict=True))
+            for site in (site for site in drops if site.stack and m.EXPERT_UPDATE in meter.taken):
+                place = meter.place(m.EXPERT_UPDATE, site.name, len(stacked[site]))
+                self.buffer.write(place, [stacked[site], self._by_expert(site, drops[site])])
             self._inspect(drops, changes, old[next(iter(drops))].element_size() <= 2, optimizer)
         for site in new if m.UPDATE in meter.taken else ():
             result: Any = before[site], changes[site], self._strides[site]
             on_host = type(result[0]) is type(result[1]) is float
             self.buffer.write(meter.place(m.UPDATE, site.name), result if on_host else list(result))
+
+    def _by_expert(self, site: ParameterSite, x: Tensor) -> Any:
+        assert site.stack is not None
+        return squares_by_expert(x, site.stack, self._strides[site])
 
     def _inspect(
         self, drops: dict[ParameterSite, Tensor], changes: dict[ParameterSite, Any], coarse: bool, optimizer: Any
@@ -142,7 +167,7 @@ class Weights(Snapshot):
         for site, drop in drops.items():
             for extra in meter.extras["updates"] if drop.numel() else ():
                 extra(self.buffer, site.name, -drop)
-        held = ((site, getattr(site.get(), "grad", None)) for site in drops if detailed or coarse)
+        held = ((site, site.gradient()) for site in drops if detailed or coarse)
         found = ((site, local(gradient)) for site, gradient in held if gradient is not None and m.LOST in meter.taken)
         gradients = {site: x for site, x in found if x is not None and x.layout is torch.strided}
         for sites, batch in by_kind(self._thinned(gradients)):
@@ -152,6 +177,8 @@ class Weights(Snapshot):
             self._adam(site, gradient, optimizer)
 
     def _adam(self, site: ParameterSite, gradient: Tensor, optimizer: Any) -> None:
+        if site.piece is not None:
+            return self._messages.say("the optimizer's state is not measured under FSDP1 or DeepSpeed.")
         parameter = site.get()
         state = optimizer.state.get(parameter, {})
         second = local(state["exp_avg_sq"]) if isinstance(state.get("exp_avg_sq"), Tensor) else None

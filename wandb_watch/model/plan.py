@@ -16,7 +16,7 @@ from ..options import Options, matches
 from ..record.keys import block_of, parent_of
 from ..reduce.splits import Layout, Split
 from ..reduce.units import Kind
-from . import layouts, roles
+from . import layouts, masks, roles
 from .sites import Node, Sites
 
 _NEARBY = 8  # layers on either side that may tell where an activation's units lie
@@ -46,6 +46,11 @@ class ModuleSite:
     logits: int = 0  # the width at which its output is taken for logits
     router: tuple[str, int] | None = None  # the mixture-of-experts layer around it, and its experts
     builtin: bool = False  # a torch.nn layer or an activation: the functions that it calls are its own affair
+    find_masks: masks.Finder | None = None
+    time_first: bool = False
+    projected: str = ""  # those of q, k and v that its children show head by head
+    stack: tuple[str, int] | None = None  # its first parameter that holds several experts, and their number
+    in_experts: bool = False  # it gets some of the tokens, in an order that no mask describes
     nearby: list[roles.Features] | None = field(default=None, repr=False)
 
 
@@ -61,7 +66,7 @@ class Plan:
         self._sites = sites
         self._options = options
         self._messages = messages
-        self._seen: list[tuple[int, type, str, bool]] = []
+        self._seen: object = None
         self._changes = -1
         self._layers: list[ModuleSite] = []
         self.modules: list[ModuleSite] = []
@@ -78,9 +83,9 @@ class Plan:
         alive = all(site.ref() is not None for site in self.modules)  # or an id may have been reused
         nodes = list(self._sites.walk())
         seen = [(id(node.module), type(node.module), node.name, node.compiled) for node in nodes]
-        if seen == self._seen and alive:
+        if (seen, len(self._sites.stages)) == self._seen and alive:
             return
-        self._seen = seen
+        self._seen = seen, len(self._sites.stages)
         self.has_compiled = any(node.compiled for node in nodes)
         skip = self._options.compiled == "skip"
         hooked = [
@@ -93,6 +98,7 @@ class Plan:
         self.calls_functions = not all(site.builtin for site in self.modules)
         self._mark_blocks(hooked)
         self._mark_logits(hooked)
+        self._mark_projections(hooked)
         for site in self.modules:
             site.is_ordinary = not (site.split or site.layout or site.kind or site.is_block or site.logits)
         unseen = [
@@ -101,7 +107,7 @@ class Plan:
             if site.chosen and (text := roles.out_of_reach(node.name, node.module))
         ]
         if unseen and "activations" in self._options.log and not self._options.units_only:
-            self._messages.say(f"hooks cannot reach {some(unseen)}.", topic="out of reach")
+            self._messages.note(f"hooks cannot reach {some(unseen)}.", topic="out of reach")
 
     def _site(self, node: Node, position: int, first: bool) -> ModuleSite:
         module = node.module
@@ -137,6 +143,12 @@ class Plan:
         module = node.module
         site.features = roles.features_of(module)
         site.kind = roles.activation_kind(module)
+        site.in_experts = ".experts." in f".{node.name}"
+        if callable(self._options.mask):
+            site.find_masks = masks.ByFunction(self._options.mask) if site.is_root else None
+        elif self._options.mask:
+            site.find_masks = masks.finder_of(type(module))
+        site.time_first = site.find_masks is not None and masks.is_time_first(module)
         site.builtin = site.kind is not None or (roles.is_torch_layer(module) and not hasattr(module, "activation"))
         if not site.builtin:
             site.is_attention = roles.is_attention(node.name, module)
@@ -168,8 +180,23 @@ class Plan:
     def tell(self, site: ModuleSite) -> None:
         """Say what was assumed about this site's layout, once for all that are like it."""
         if site.note:
-            self._messages.say(site.note.replace("{}", site.name, 1), topic=site.note.partition(", with")[0])
+            self._messages.note(site.note.replace("{}", site.name, 1), topic=site.note.partition(", with")[0])
             site.note = ""
+
+    def _mark_projections(self, nodes: list[Node]) -> None:
+        """A projection that the user leaves out or leaves whole is not to be shown another way."""
+        by_module = {id(node.module): site for node, site in zip(nodes, self.modules, strict=True)}
+        for node, site in zip(nodes, self.modules, strict=True):
+            split = site.layout.split if site.layout else site.split
+            unwanted = not site.measured or any(matches(node.name, pattern) for pattern in self._options.splits)
+            shown = {name for name, _ in split.parts} if split and split.heads else set()
+            shown |= set("qkv") if unwanted and layouts.is_attention_projection(node.attribute) else set()
+            for each in [node.parent.module, *node.parent.module.children()] if shown and node.parent else ():
+                if holder := by_module.get(id(each)):  # a sibling may be what calls the kernel
+                    holder.projected = "".join(sorted(({*holder.projected} | shown) & set("qkv")))
+        stacks = {id(p.owner()): (p.name, p.stack.experts) for p in reversed(self._sites.parameters) if p.stack}
+        for key, site in by_module.items():
+            site.stack = stacks.get(key)
 
     def _mark_blocks(self, nodes: list[Node]) -> None:
         """A block is a numbered module with children, beside at least one more of its class."""
@@ -180,7 +207,7 @@ class Plan:
         }
         peers = Counter(numbered.values())
         for site, kind in numbered.items():
-            site.is_block = peers[kind] > 1
+            site.is_block = peers[kind] > 1 or bool(self._sites.stages)
 
     def _mark_logits(self, nodes: list[Node]) -> None:
         """Logits come from a model's last linear layer, and from the model if it returns that width."""

@@ -7,6 +7,7 @@ reference to a tensor would make `module.to()` fail where it swaps tensors.
 from __future__ import annotations
 
 import difflib
+import math
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,12 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat import pytorch
+from .._compat import engines, pytorch
+from .._compat.engines import Engine, Piece
 from ..messages import Messages
 from ..options import Options, matches
 from ..record.keys import ROOT
-from . import roles
+from ..reduce.stacks import Stack
+from . import layouts, roles
 from .tensors import is_dtensor, is_fully_sharded, shards, tensor_parallel_ranks
+
+_SEARCHES = 4  # for an engine, which may be built after `watch`, and never after the first steps
 
 
 class Node(NamedTuple):
@@ -41,9 +46,18 @@ class ParameterSite:
     owner: weakref.ref[nn.Module]
     attribute: str
     chosen: bool  # by include and exclude
-    shards: int  # 0 unless it is a DTensor
+    shards: int  # the number of pieces that it is cut into, or 0 if it is a plain tensor
+    prefix: str = ""
+    piece: Piece | None = None  # where an engine keeps it
+    stack: Stack | None = None  # if it holds several experts
+
+    def gradient(self) -> Tensor | None:
+        return self.piece.gradient() if self.piece else getattr(self.get(), "grad", None)
 
     def get(self) -> Tensor | None:
+        if self.piece is not None:
+            x = self.piece.weight()
+            return None if x is None else x.requires_grad_(bool(self.piece.trainable()))
         try:
             return pytorch.parameters_of(self.owner())[self.attribute]
         except (AttributeError, KeyError, RuntimeError):  # the module is gone, or no longer has it
@@ -63,7 +77,12 @@ class Sites:
             self._roots[prefix] = (weakref.ref(model), wrappers)
         self.parameters: list[ParameterSite] = []
         self.by_id: dict[int, ParameterSite] = {}
-        self.foreign: str | None = None
+        self.engines: list[Engine] = []
+        self.stages: dict[str, int] = {}  # by prefix, the number of each model that is a stage of a pipeline
+        self.stage_ranks = 1  # how many ranks one pipeline takes
+        self._searches = _SEARCHES
+        self._pieces: dict[int, dict[str, Piece]] = {}  # by module
+        self._names_by_id: dict[int, list[str]] = {}
         self.fully_sharded = False
         self.tensor_parallel: list[int] = []
         self._seen: list[tuple[int, str, bool, type]] = []
@@ -72,7 +91,32 @@ class Sites:
         self.sizes: dict[str, int] = {}  # the number of elements of each chosen parameter
         self.refresh()
 
+    @property
+    def foreign(self) -> str | None:
+        """The engine, if there is one, that keeps weights or gradients elsewhere than on the modules."""
+        return next((engine.name for engine in self.engines if not isinstance(engine, engines.Pipeline)), None)
+
+    @property
+    def late(self) -> bool:
+        """Whether gradients are whole only when an engine says so, or an optimizer steps."""
+        return any(engine.late for engine in self.engines)
+
+    def names_of(self, optimizer: Any) -> frozenset[str]:
+        """The parameters that it steps. DeepSpeed's holds flat copies, which cannot be matched."""
+        ids = [id(p) for group in optimizer.param_groups for p in group["params"]]
+        for engine in self.engines:
+            if getattr(engine.subject(), "basic_optimizer", None) is optimizer:
+                ids += [each for _, piece in engine.pieces() if piece.trainable() for each in piece.ids]
+        return frozenset(name for each in ids for name in self._names_by_id.get(each, ()))
+
+    def gradients(self) -> list[Tensor | None]:
+        if self._pieces:
+            return [site.gradient() for site in self.parameters]
+        return [None if p is None else p.grad for p in self.tensors()]
+
     def tensors(self) -> list[Tensor | None]:
+        if self._pieces:
+            return [site.get() for site in self.parameters]
         held = pytorch.parameters_of
         try:
             return [held(site.owner())[site.attribute] for site in self.parameters]
@@ -112,8 +156,6 @@ class Sites:
     def _node(
         self, prefix: str, attribute: str, module: nn.Module, parent: Node | None, wrappers: tuple[str, ...]
     ) -> Node:
-        for wrapper in wrappers:
-            self.foreign = pytorch.FOREIGN.get(wrapper, self.foreign)
         compiled = "OptimizedModule" in wrappers or pytorch.is_compiled_in_place(module)
         if parent is None:
             return Node(prefix + ROOT, prefix, module, None, "", compiled, True)
@@ -142,9 +184,31 @@ class Sites:
                     outline += (name, id(parameter), type(parameter), parameter.requires_grad, len(parameter.__dict__))
         return outline
 
-    def refresh(self, in_forward: bool = False) -> bool:
+    def _find_engines(self) -> bool:
+        self._searches -= 1
+        nodes = list(self.walk())
+        self.engines = engines.find([node.module for node in nodes])
+        roots = {id(node.module): node.prefix for node in nodes if node.parent is None}
+        for engine in self.engines:
+            for module, piece in engine.pieces():
+                self._pieces.setdefault(id(module), {})[piece.attribute] = piece
+            for module, number, _, self.stage_ranks in engine.stages() if isinstance(engine, engines.Pipeline) else ():
+                if (prefix := roots.get(id(roles.unwrap(module)[0]))) is not None:
+                    self.stages[prefix] = number
+            if engine.unreadable:
+                self._messages.warn(
+                    f"with {engine.unreadable}, {engine.name} keeps weights and gradients where they cannot be read "
+                    "rightly, so only its model's activations and loss are measured."
+                )
+        return bool(self.engines)
+
+    def refresh(self, in_forward: bool = False, search: bool = False) -> bool:
         """Look for parameters that were added, replaced, frozen or unfrozen. True if there were any."""
         outline = self._current_outline()
+        if not self.engines and (search or self._searches > 0) and engines.may_be_in_use() and self._find_engines():
+            self._outline, self._seen = [], []
+        elif self._pieces:  # engines swap the modules' parameters all the time
+            return False
         alive = all(site.owner() is not None for site in self.parameters)  # or an id may have been reused
         if outline == self._outline and alive:
             return False
@@ -154,30 +218,37 @@ class Sites:
         if in_forward and self.fully_sharded:  # FSDP2 may have put stand-ins in the place of the parameters
             return False
         self._outline = outline
-        found: dict[int, tuple[Node, str, Tensor]] = {}
+        found: dict[Any, tuple[Node, str, Any]] = {}
+        taken = {each for pieces in self._pieces.values() for piece in pieces.values() for each in piece.ids}
         for node in nodes:
-            for attribute, parameter in pytorch.parameters_of(node.module).items():
-                if parameter is not None:
-                    found.setdefault(id(parameter), (node, attribute, parameter))
-        for _, _, p in found.values():
-            for mark in p.__dict__.keys() & pytorch.FOREIGN.keys():
-                self.foreign = pytorch.FOREIGN[mark]
-        seen = [(key, node.name, p.requires_grad, type(p)) for key, (node, _, p) in found.items()]
+            pieces = self._pieces.get(id(node.module), {})
+            for attribute, p in (dict(pytorch.parameters_of(node.module)) | pieces).items():
+                if isinstance(p, Piece) or (p is not None and id(p) not in taken and not engines.is_flat(p)):
+                    found.setdefault(id(p), (node, attribute, p))
+        seen = [(key, node.name, getattr(p, "requires_grad", True), type(p)) for key, (node, _, p) in found.items()]
         if seen == self._seen and alive:
             return False
         self._seen = seen
-        self.by_id = {key: self._parameter_site(*each) for key, each in found.items()}
-        self.parameters = list(self.by_id.values())
-        held = zip(self.parameters, found.values(), strict=True)
-        self.sizes = {site.name: p.numel() for site, (_, _, p) in held if site.chosen and not nn.parameter.is_lazy(p)}
+        self.parameters = [self._parameter_site(*each) for each in found.values()]
+        self.by_id, self._names_by_id, self.sizes = {}, {}, {}
+        for site, (_, _, p) in zip(self.parameters, found.values(), strict=True):
+            for each in site.piece.ids if site.piece else [id(p)]:
+                self.by_id[each] = site
+                self._names_by_id.setdefault(each, []).append(site.name)
+            if site.chosen and not nn.parameter.is_lazy(p):
+                self.sizes[site.name] = math.prod(p.shape)
         groups = (tensor_parallel_ranks(p, self.fully_sharded) for _, _, p in found.values() if is_dtensor(p))
         self.tensor_parallel = next(filter(None, groups), [])
         return True
 
-    def _parameter_site(self, node: Node, attribute: str, parameter: Tensor) -> ParameterSite:
+    def _parameter_site(self, node: Node, attribute: str, p: Tensor | Piece) -> ParameterSite:
         name = f"{node.name}.{attribute}" if node.parent else node.prefix + attribute
-        pieces = shards(parameter) if is_dtensor(parameter) else 0
-        return ParameterSite(name, weakref.ref(node.module), attribute, self.chosen(name, node.prefix), pieces)
+        piece = p if isinstance(p, Piece) else None
+        count = piece.shards if piece else shards(p) if is_dtensor(p) else 0
+        chosen = self.chosen(name, node.prefix)
+        return ParameterSite(
+            name, weakref.ref(node.module), attribute, chosen, count, node.prefix, piece, _stack(name, node.module, p)
+        )
 
     def chosen(self, name: str, prefix: str) -> bool:
         """Whether `include` and `exclude` admit this site. A pattern covers all that is inside a match."""
@@ -201,6 +272,23 @@ class Sites:
                 if not any(matches(name, pattern) for name in known):
                     near = ", ".join(_near(pattern, names))
                     self._messages.warn(f"{option} pattern {pattern!r} matches nothing. Near names: {near}.")
+
+
+def _stack(name: str, owner: nn.Module, p: Any) -> Stack | None:
+    if nn.parameter.is_lazy(p) or len(p.shape) != 3 or p.shape[0] < 2 or isinstance(owner, pytorch.Convolution):
+        return None
+    count, each = p.shape[0], p.shape[1] * p.shape[2]
+    named = "expert" in f"{name} {type(owner).__name__}".lower()
+    if not named and count != layouts.stated_number([owner], ("num_experts", "n_experts", "num_local_experts")):
+        return None
+    cuts = (
+        [(axis, place) for axis, place in enumerate(p.placements) if not place.is_replicate()] if is_dtensor(p) else []
+    )
+    if not cuts:
+        return Stack(count, each, p.start if isinstance(p, Piece) else 0)
+    axis, place = cuts[0]
+    rows = -(-count // p.device_mesh.size(axis)) * p.device_mesh.get_local_rank(axis)
+    return Stack(count, each, rows * each) if len(cuts) == 1 and place.is_shard(0) else None
 
 
 def _spellings(name: str, prefix: str) -> list[str]:

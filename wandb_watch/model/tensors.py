@@ -120,8 +120,18 @@ def local(x: Tensor) -> Tensor | None:
     return x if type(x) in _PLAIN and not pytorch.in_forward_ad() else x.detach()
 
 
+def _rows_of_nested(x: Any) -> Tensor:
+    if x.layout is torch.jagged and x.lengths() is None:
+        return x.values()
+    parts = x.unbind()
+    width = {part.shape[-1] for part in parts}
+    return torch.cat([part.reshape(-1, part.shape[-1] if len(width) == 1 else 1) for part in parts])
+
+
 def dense(x: Tensor | None) -> Tensor | None:
-    """`local(x)` for an activation, which must also be dense and not empty."""
+    """`local(x)` for an activation, which must also be dense and not empty. A nested one gives its rows."""
+    if x is not None and x.is_nested:
+        x = _rows_of_nested(x)
     x = None if x is None else local(x)
     return x if x is not None and x.layout is torch.strided and x.ndim and x.numel() else None
 

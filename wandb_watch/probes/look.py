@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..measure.base import Call, ForwardMeasurer, ParameterMeasurer, Snapshot
 from ..measure.meter import Meter
-from ..measure.parameters import weights_of
+from ..measure.parameters import measure_spectrum, weights_of
 from ..messages import Messages
 from ..model import roles
 from ..model.plan import ModuleSite, plain_site
@@ -23,7 +23,6 @@ from ..reduce.batches import Result
 from ..reduce.buffer import Buffer
 from ..reduce.memory import blocks, real, wide_dtype
 from ..reduce.moments import moments
-from ..reduce.spectrum import gram_size, spectrum
 from ..schema import irregular
 from ..schema.measurements import MOMENTS, SPECTRUM, SUM, Measurement
 from ..schema.statistics import Statistic, mean, norm, std
@@ -150,7 +149,7 @@ class Look(Owner, ForwardMeasurer, ParameterMeasurer):
         for site, x in weights_of(self._weights).items():
             self._whole(into, _PARAMETER, site.name, x)
             if x.numel() and x.ndim > 1 and x.is_floating_point() and x.layout == torch.strided and site.shards <= 1:
-                self._meter.measure(into, SPECTRUM, site.name, spectrum, real(x), shape=[gram_size(x)])
+                measure_spectrum(self._meter, into, site, real(x))
         return Snapshot(into)
 
     def _whole(self, into: Buffer, of: Measurement, site: str, x: Tensor) -> None:

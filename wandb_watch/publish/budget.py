@@ -72,7 +72,7 @@ class KeyBudget:
             for choice, how in _smaller(choice):  # noqa: B007, B020
                 if len(choice) <= self._room:
                     break
-            self._messages.say(
+            self._messages.note(
                 f"{len(keys)} keys are more than max_keys allows in W&B, so there {how}. The record has them all.",
                 topic="budget",
             )

@@ -45,7 +45,7 @@ def attach_report(run: Any, record: Record) -> None:
 
 
 class _Quiet(Messages):
-    def say(self, text: str, topic: Any = None) -> None:
+    def note(self, text: str, topic: Any = None) -> None:
         """The run itself has said what its budget leaves out."""
 
 

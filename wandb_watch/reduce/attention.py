@@ -12,16 +12,11 @@ from torch import Tensor
 from . import kernels
 from .batches import Batcher, Result
 from .memory import CPU_BLOCK, DEVICE_BLOCK, single_dtype
+from .positions import positions, real_positions, rows_at
 
 QUERIES = 128  # of a longer sequence, this many evenly spaced query positions are measured
 _MASKED = -1e30  # additive masks use -inf, or the lowest number of their dtype
 _MASKED_HALF = -6e4
-
-
-def positions(length: int, most: int) -> slice:
-    """Up to `most` evenly spaced positions, ending with the last."""
-    stride = -(-length // most)
-    return slice((length - 1) % stride, None, stride)
 
 
 def _tiles(batch: int, queries: int, per_query: int, on_cpu: bool, bands: int = 1) -> Iterator[tuple[slice, slice]]:
@@ -81,9 +76,22 @@ def _floor(dtype: torch.dtype) -> float:
 
 
 def from_projections(
-    batcher: Batcher, q: Tensor, k: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None
+    batcher: Batcher,
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    real: Tensor | None = None,
 ) -> Result:
-    """From the arguments of `scaled_dot_product_attention`."""
+    """From the arguments of `scaled_dot_product_attention`. `real` is false at the queries that are padding."""
+    if real is not None:
+        indices, used = real_positions(real, QUERIES)
+        last = indices[:, None, :, None] if causal else k.shape[-2]
+        seen = used[:, None, :, None] & (torch.arange(k.shape[-2], device=k.device) <= last)
+        own = seen if mask is None else rows_at(mask.expand(*q.shape[:-1], k.shape[-2]), indices)
+        q, causal = rows_at(q, indices), False
+        mask = own & seen if own.dtype == torch.bool else own.masked_fill(~seen, -torch.inf)
     length = q.shape[-2]
     chosen = positions(length, QUERIES)
     tensors = [q[..., chosen, :] if length > QUERIES else q, k]
@@ -125,9 +133,26 @@ def _from_stacks(*arguments: Any) -> list[Any]:
     return _by_head(tiles(), _floor(q.dtype if mask is None else mask.dtype), len(stacks[0]))
 
 
-def from_logits(batcher: Batcher, logits: Tensor, shifted: bool) -> Result:
+def _some_rows(x: Tensor, real: Tensor | None) -> Tensor:
+    if real is None:
+        return _four_axes(x[..., positions(x.shape[-2], QUERIES), :])
+    indices, used = real_positions(real, QUERIES)
+    return rows_at(x, indices).masked_fill_(~used[:, None, :, None], -torch.inf)
+
+
+def from_logits(batcher: Batcher, logits: Tensor, shifted: bool, real: Tensor | None = None) -> Result:
     """From the input of an attention softmax, with the mask already in it. Of `shifted` rows the largest is 0."""
-    return batcher.reduce(_from_logits, [_four_axes(logits[..., positions(logits.shape[-2], QUERIES), :])], shifted)
+    return batcher.reduce(_from_logits, [_some_rows(logits, real)], shifted)
+
+
+def before_cap(batcher: Batcher, logits: Tensor, inner: Tensor, real: Tensor | None = None) -> Result:
+    """From `logits` that are `cap * tanh(inner)` plus a mask. The cap is the ratio that fits them best."""
+    floor = _floor(logits.dtype)
+    logits, inner = (_some_rows(x, real).float() for x in (logits, inner))
+    hidden = logits <= floor
+    bent = inner.tanh().masked_fill_(hidden, 0)
+    cap = (logits.masked_fill(hidden, 0) * bent).sum() / bent.square().sum().clamp(min=1e-30)
+    return batcher.reduce(_from_logits, [(inner * cap).masked_fill_(hidden, -torch.inf)], False)
 
 
 def _from_logits(stack: Tensor, shifted: bool) -> list[Any]:

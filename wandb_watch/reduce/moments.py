@@ -22,17 +22,24 @@ from .memory import blocks, by_kind, flat, real, single_dtype, wide_dtype
 _FEW = 2**12  # elements; below this, one multi-tensor call beats blocks on the CPU too
 
 
-def moments(x: Tensor, batcher: Batcher, chunk: int = 0) -> Result:
-    """Largest magnitude, count, sum of squares and sum; with `chunk`, the squares of each chunk of features too."""
+def moments(x: Tensor, batcher: Batcher, chunk: int = 0, keep: Tensor | None = None) -> Result:
+    """Largest magnitude, count, sum of squares and sum; with `chunk`, the squares of each chunk of features too.
+
+    Elements at which `keep` is false are left out.
+    """
+    counts = []
+    if keep is not None:
+        x, counts = torch.where(keep, x, 0), [keep.sum() * (x.numel() // keep.numel())]
     if found := kernels.can_read(x) and kernels.chunked_moments(x, chunk) if chunk else kernels.moments(x):
-        return found
+        return type(found)((found[0], float(counts[0]), *found[2:])) if counts else found
     x = real(x)
-    return batcher.reduce(_of_stack, [x.reshape(-1, x.shape[-1] // chunk, chunk) if chunk else flat(x)])
+    return batcher.reduce(_of_stack, [x.reshape(-1, x.shape[-1] // chunk, chunk) if chunk else flat(x), *counts])
 
 
-def _of_stack(x: Tensor) -> list[Any]:
+def _of_stack(x: Tensor, counts: Tensor | None = None) -> list[Any]:
     """`moments` of (tensor, element) or (tensor, row, chunk, feature) values, in torch operations."""
     rows, chunks = x.flatten(1), []
+    count = rows.shape[1] if counts is None else counts
     if x.is_cpu:
         found = []
         for block in blocks(x, 1):
@@ -40,16 +47,17 @@ def _of_stack(x: Tensor) -> list[Any]:
             squares = (wide * wide).sum((1, 3)) if x.ndim > 2 else torch.linalg.vecdot(wide, wide)[:, None]
             found.append((block.flatten(1).abs().amax(1), squares, wide.flatten(1).sum(1)))
         tops, squares, sums = (torch.stack(each) for each in zip(*found, strict=True))
-        return [tops.amax(0), rows.shape[1], squares.sum((0, 2)), sums.sum(0), squares.sum(0)][: 4 + (x.ndim > 2)]
+        return [tops.amax(0), count, squares.sum((0, 2)), sums.sum(0), squares.sum(0)][: 4 + (x.ndim > 2)]
     # An accelerator's kernels widen as they read, so nothing is copied.
     if x.ndim > 2:
         chunks.append(vector_norm(x, dim=3, dtype=single_dtype(x)).to(wide_dtype(x.device)).square_().sum(1))
     squares = torch.stack(pytorch.foreach_norm(rows.unbind(), 2, dtype=wide_dtype(x.device))).square_()
-    return [vector_norm(rows, math.inf, 1), rows.shape[1], squares, rows.sum(1, dtype=single_dtype(x)), *chunks]
+    return [vector_norm(rows, math.inf, 1), count, squares, rows.sum(1, dtype=single_dtype(x)), *chunks]
 
 
-def absmax(x: Tensor) -> Result:
+def absmax(x: Tensor, keep: Tensor | None = None) -> Result:
     """Only the first field of `moments`."""
+    x = x if keep is None else torch.where(keep, x, 0)
     if found := kernels.moments(x):
         return found[:1]
     x = real(x)

@@ -38,8 +38,14 @@ SIGMOID = Kind("sigmoid", rest=0.5, reach=0.5, signed=False)
 GATE = Kind("gate")  # a value on its way into a one-sided activation
 
 
-def units(batcher: Batcher, x: Tensor, kind: Kind, axis: int = -1) -> Result:
+def units(batcher: Batcher, x: Tensor, kind: Kind, axis: int = -1, keep: Tensor | None = None) -> Result:
     """The fields of `UNITS`, or of `BOUNDED_UNITS` if `kind` has a reach."""
+    if keep is not None and kind.reach:
+        x, keep = (each.movedim(axis, -1).flatten(0, -2) for each in (x.to(single_dtype(x)), keep.expand_as(x)))
+        high, mass = torch.where(keep, x, -torch.inf).amax(0), torch.where(keep, x.abs(), 0).sum(0)
+        lows = (torch.where(keep, each, torch.inf).amin(0) for each in (x, (x - kind.rest).abs()))
+        return [keep[:, 0].sum(), high, mass, *lows]
+    x = x if keep is None else torch.where(keep, x, 0)  # where a one-sided unit is off
     if axis != -1 and x.stride(axis) == 1:  # channels-last, which would otherwise be copied
         x, axis = x.movedim(axis, -1), -1
     width, *rest = x.shape[axis:]
@@ -48,12 +54,17 @@ def units(batcher: Batcher, x: Tensor, kind: Kind, axis: int = -1) -> Result:
     return list(kernels.units(x, width, math.prod(rest), positive=kind is GATE))
 
 
-def gate_units(batcher: Batcher, x: Tensor, layout: Layout) -> Result:
+def gate_units(batcher: Batcher, x: Tensor, layout: Layout, keep: Tensor | None = None) -> Result:
     """`units` of the gate in the output of a fused gated projection."""
+    x = x if keep is None else torch.where(keep, x, 0)
     gate, groups = slice(*layout.span("gate")), layout.split.groups
     if kernels.can_read(x):  # reading the other half too is quicker than cutting it off
         return list(kernels.units(x, x.shape[-1], 1, positive=True).reshape(2, groups, -1)[..., gate].reshape(2, -1))
-    return units(batcher, x.reshape(-1, groups, x.shape[-1] // groups)[..., gate].flatten(1), GATE)
+    return units(batcher, gate_of(x, layout), GATE)
+
+
+def gate_of(x: Tensor, layout: Layout) -> Tensor:
+    return x.unflatten(-1, (layout.split.groups, -1))[..., slice(*layout.span("gate"))].flatten(-2)
 
 
 def _of_stack(x: Tensor, kind: Kind) -> list[Any]:

@@ -94,15 +94,18 @@ def histogram(places: Sequence[Fields]) -> Histogram | None:
     return Histogram(float(low), float(high), counts)
 
 
-def singular_values(places: Sequence[Fields]) -> np.ndarray:
-    """Largest first. Of a large matrix, only the first few are accurate."""
-    (t,) = places
+def _of_matrix(t: Fields) -> np.ndarray:
     gram = t.gram.reshape(math.isqrt(t.width), -1)
     if not np.isfinite(gram).all():
         return np.full(len(gram), np.nan)
     return np.sqrt(np.linalg.eigvalsh(gram)[::-1].clip(0) * t.squares)
 
 
+def singular_values(places: Sequence[Fields]) -> np.ndarray:
+    """Largest first. Of a large matrix, only the first few are accurate."""
+    return np.sort(np.concatenate(list(map(_of_matrix, places))))[::-1]
+
+
 def stable_rank(places: Sequence[Fields]) -> float | None:
-    top = singular_values(places)[0]
-    return places[0].squares / top**2 if top != 0 else None
+    ranks = [t.squares / top**2 for t in places if (top := _of_matrix(t)[0]) != 0]
+    return np.min(ranks) if ranks else None

@@ -49,6 +49,9 @@ CHUNKS = Measurement("chunks", "activations", MOMENTS, {"chunks": SUM}, per_feat
 LOG_Z = Measurement("log_z", "activations", {"rows": SUM, "sum": SUM})
 EXPERTS = Measurement("experts", "activations", {"tokens": SUM}, {"counts": SUM})
 ATTENTION = Measurement("attention", "activations", {}, {"entropy": SUM, "rows": SUM, "top": MAX}, per_feature=True)
+UNCAPPED = Measurement("uncapped", "activations", {}, ATTENTION.vectors, per_feature=True)
+# The detail of a place is the number of experts, and the output that a live unit exceeds.
+EXPERT_UNITS = Measurement("units by expert", "activations", {}, {"high": MAX})
 # The detail of a place is a `UnitGroup`.
 UNITS = Measurement("units", "activations", {}, _UNITS, per_feature=True, irregular=True)
 BOUNDED_UNITS = Measurement(
@@ -56,9 +59,12 @@ BOUNDED_UNITS = Measurement(
 )
 OUTPUT_GRADIENT = Measurement("activ_grad", "activations", _SCALED)
 GRADIENT = Measurement("grad", "gradients", _SCALED)
+EXPERT_GRADIENT = Measurement("grad by expert", "gradients", {"scale": MAX}, {"squares": SUM})
 WEIGHT = Measurement("weight", "parameters", _SIZE)
+# The detail of a place is the number of its matrix in a stack.
 SPECTRUM = Measurement("spectrum", "parameters", {"squares": SUM}, {"gram": MAX}, irregular=True)
 UPDATE = Measurement("update", "updates", {"before": SUM, "change": SUM, "stride": MAX})
+EXPERT_UPDATE = Measurement("update by expert", "updates", {}, {"before": SUM, "change": SUM})
 LOST = Measurement("lost", "updates", {"change": SUM, "pushed": SUM, "moved": SUM})
 ADAM = Measurement("adam", "updates", {"used": SUM, "below": SUM, "squares": SUM})
 HISTOGRAMS = {

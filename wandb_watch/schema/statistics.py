@@ -87,6 +87,14 @@ def _part_norms(t: Any) -> Any:
     return np.sqrt(squares.T)
 
 
+def _by_expert(t: Any) -> Any:
+    return t.high.reshape(len(t.high), t.detail[0], -1)
+
+
+def _dead_by_expert(t: Any) -> Any:
+    return 100 * (_by_expert(t) <= t.detail[1]).mean(2) + 0 * _by_expert(t).max(2)  # NaN stays NaN
+
+
 S, _UNITS = Statistic, (m.UNITS, m.BOUNDED_UNITS)
 _ATTENTION, _SPECTRA, _STATE = ("attention",), ("singular_values",), ("optimizer_state",)
 _BACKWARD, _HISTOGRAMS = ("activation_gradients",), ("histograms",)
@@ -115,16 +123,23 @@ STATISTICS = [
       "The largest load over the mean load, minus 1.", linear=True),
     S("dead_neurons", _UNITS, irregular.dead_units, "The percentage of [units](#units) that are dead.",
       linear=True, by_depth=True),
+    S("dead_neurons", m.EXPERT_UNITS, _dead_by_expert,
+      "The same for each expert of a stacked parameter that was given tokens, from up to 128 of its units.",
+      parts=lambda t: range(t.detail[0]), when=lambda t: (_by_expert(t) != -np.inf).any(2), linear=True),
     S("dormant_neurons", _UNITS, partial(percent_of_units, irregular.is_dormant), "The percentage that are dormant.",
       spare=3, linear=True),
     S("saturated_neurons", m.BOUNDED_UNITS, partial(percent_of_units, irregular.is_saturated),
       "The percentage that are saturated.", linear=True),
     S("attn_max_logit", m.ATTENTION, lambda t: t.top, "Each head's largest logit, with the scale and any mask.",
       log=_ATTENTION, parts=_numbered, when=lambda t: (t.rows > 0) & (t.top != -np.inf)),
+    S("attn_uncapped_logit", m.UNCAPPED, lambda t: t.top, "The same before a soft cap or a score function.",
+      log=_ATTENTION, parts=_numbered, when=lambda t: (t.rows > 0) & (t.top != -np.inf)),
     S("attn_entropy", m.ATTENTION, lambda t: t.entropy / t.rows, "Each head's mean entropy, in nats.",
       log=_ATTENTION, parts=_numbered, when=lambda t: t.rows > 0, linear=True, worst="min"),
     S("grad_norm", m.GRADIENT, _unscaled(norm),
       "The norm of a parameter's gradient: unscaled, accumulated, averaged over ranks, and not yet clipped."),
+    S("grad_norm", m.EXPERT_GRADIENT, lambda t: norm(t) / t.scale[:, None],
+      "The same for each expert of a stacked parameter.", parts=_numbered),
     S("grad_rms", m.GRADIENT, _unscaled(rms), "Its RMS.", spare=5, by_depth=True),
     S("grad_absmax", m.GRADIENT, _unscaled(_absmax), "Its largest magnitude.", spare=9),
     S("weight_norm", m.WEIGHT, norm, "The norm of a parameter before the step.", log=("parameters", "updates")),
@@ -133,6 +148,8 @@ STATISTICS = [
     S("update_ratio", m.UPDATE, lambda t: np.sqrt(t.change / t.before),
       "The norm of the change that the step really made, over the weight's norm; absent while that is 0.",
       when=lambda t: t.before != 0, by_depth=True),
+    S("update_ratio", m.EXPERT_UPDATE, lambda t: np.sqrt(t.change / t.before),
+      "The same for each expert of a stacked parameter.", parts=_numbered, when=lambda t: t.before != 0),
     S("update_lost", m.LOST, lambda t: 100 * (t.pushed - t.moved) / t.pushed + 0 * t.change,
       'The percentage of the elements with a gradient that the step left unchanged. Without `"optimizer_state"`, it '
       "is for 16-bit weights only.", log=("updates", *_STATE), when=lambda t: t.pushed > 0, spare=1, linear=True),
@@ -142,8 +159,10 @@ STATISTICS = [
     S("adam_grad_ratio", m.ADAM, lambda t: np.sqrt(t.squares / t.used), "The RMS of g / √v over the same elements.",
       log=_STATE, when=lambda t: t.used > 0),
     S("weight_singular", m.SPECTRUM, lambda places: irregular.singular_values(places)[0],
-      "The top singular value of a weight that is not sharded, from a Krylov subspace of 48 dimensions.", log=_SPECTRA),
-    S("stable_rank", m.SPECTRUM, irregular.stable_rank, "The squared norm over the square of that value.",
+      "The top singular value of a weight that is not sharded, from a Krylov subspace of 48 dimensions. Of a "
+      "stack of matrices, it is the largest.", log=_SPECTRA),
+    S("stable_rank", m.SPECTRUM, irregular.stable_rank,
+      "The squared norm over the square of that value. Of a stack, it is the smallest.",
       log=_SPECTRA, linear=True),
     S("activ_grad_norm", m.OUTPUT_GRADIENT, _unscaled(norm),
       "The norm of the gradient of a module's output, outside compiled code.", log=_BACKWARD),

@@ -64,10 +64,9 @@ class Clock:
         if known != held:  # a new optimizer may be for parameters that are new too
             sites.refresh()
         if known != held or by_id is not sites.by_id:
-            names = frozenset(sites.by_id[each].name for each in held if each in sites.by_id)
+            names = sites.names_of(optimizer)
             self._known[optimizer] = (held, sites.by_id, names)
-        # A foreign framework's optimizer holds flat copies, which cannot be matched.
-        return frozenset() if sites.foreign else names or None
+        return names or None
 
     def adopt(self, optimizer: Any) -> frozenset[str] | None:
         """Like `parameters_of`; and from now on, a step is expected of that optimizer."""
@@ -106,8 +105,6 @@ class Clock:
 
     def completes(self, stepped: set[str], first: bool) -> bool:
         """Whether no other optimizer is still to take part in this step."""
-        if self._sites.foreign:
-            return True
         if first:  # any trainable parameter that is left may have an optimizer that has not shown itself
             rest = (site.get() for site in self._sites.parameters if site.name not in stepped)
             return not any(p is not None and p.requires_grad for p in rest)

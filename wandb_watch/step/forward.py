@@ -115,7 +115,9 @@ class Forward:
                 if site not in self._attached and (module := site.ref()) is not None:
                     if site not in self._hooks:
                         kinds = site.chosen and roles.is_multihead(module), site.expert_layout is not None
-                        self._hooks[site] = ModuleHooks(*self._channel(site), *kinds, site.is_plain_layer)
+                        self._hooks[site] = ModuleHooks(
+                            *self._channel(site), *kinds, site.is_plain_layer, site.find_masks
+                        )
                     self._attached[site] = self._hooks[site]
                     attach.attach(module, self._hooks[site])
 
@@ -139,8 +141,10 @@ class Forward:
             thread.current.recent.ref = None  # compiled code reuses its buffers without saying so
         if what == "layer":
             self._layer(thread, site, values, grad, in_graph)  # type: ignore[arg-type]
-        elif what == "call" or what == "enter":
-            self._enter(thread, site, (values[:1], {}) if in_graph else values, grad, in_graph)  # type: ignore
+        elif what == "call":
+            self._enter(thread, site, values, grad, in_graph)  # type: ignore[arg-type]
+        elif what == "enter":
+            self._enter(thread, site, (values[:1], {}), grad, in_graph, values[1:])  # type: ignore[arg-type]
         elif what == "return" or what == "leave":
             self._leave(thread, site, values[0], in_graph)  # type: ignore[arg-type]
         elif thread.stack and thread.current is not None:
@@ -162,7 +166,9 @@ class Forward:
             if len(into.writes) > _MANY:
                 into.shrink()
 
-    def _enter(self, thread: _Thread, site: ModuleSite, inputs: Any, grad: bool, in_graph: bool) -> None:
+    def _enter(
+        self, thread: _Thread, site: ModuleSite, inputs: Any, grad: bool, in_graph: bool, masks: Any = None
+    ) -> None:
         stack = thread.stack
         if stack and stack[0].site is site and not in_graph and pytorch.calls_under_way(site.ref()) < 2:  # type: ignore
             self.end_calls()
@@ -178,6 +184,12 @@ class Forward:
         x = main_input(*inputs)
         into = current.main if _trains(grad) or not current.training else current.frozen
         stack.append(call := Call(site, into, current.recent, stack[-1].child if stack else None))
+        call.parent = stack[-2] if stack[1:] else None
+        if not in_graph and (find := site.find_masks or (None if call.parent else self._measurer.find_masks)):
+            with self._messages.guard("find the padding mask, so padding is measured too"):
+                masks = find(*inputs)
+        if masks:
+            self._measurer.masked(stack, masks)
         if site.has_fast_path and thread.sees_functions and not in_graph:
             call.fused = roles.takes_fast_path(site.ref(), x, grad)
             if call.fused:

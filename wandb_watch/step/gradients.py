@@ -78,6 +78,8 @@ class Gradients:
     def stamps(self) -> list[int]:
         """For each parameter, a number that changes when its gradient does, and is 0 while it has none."""
         sites, version = self._sites, pytorch.version_of
+        if sites.foreign:
+            return [_UNKNOWN]
         if not sites.fully_sharded:
             return [0 if p is None or (g := p.grad) is None else id(g) + version(g) for p in sites.tensors()]
         # From a forward pass until its backward pass, FSDP2 may have stand-ins in the place of the parameters.
@@ -90,9 +92,9 @@ class Gradients:
 
     def read(self, detailed: bool, scale: Tensor | None, names: Collection[str] | None = None) -> Reading | None:
         """The gradients of `names`, or of all parameters, as they are now."""
-        if not detailed and names is None and not self._sites.foreign:  # most steps on a CPU take this short way
-            held = zip(self._sites.parameters, self._sites.tensors(), strict=True)
-            gradients = {site.name: g for site, p in held if p is not None and (g := p.grad) is not None}
+        if not detailed and names is None:  # most steps on a CPU take this short way
+            held = zip(self._sites.parameters, self._sites.gradients(), strict=True)
+            gradients = {site.name: g for site, g in held if g is not None}
             if quick := kernels.squares(list(gradients.values())):
                 return Reading(dict(zip(gradients, quick, strict=True)), scale, Buffer(self._slots))
         found = self.local(names)
@@ -107,8 +109,8 @@ class Gradients:
     def local(self, names: Collection[str] | None = None) -> dict[ParameterSite, Tensor]:
         """The parameters that have a gradient, with this process's part of it."""
         found = {}
-        for site, parameter in zip(self._sites.parameters, self._sites.tensors(), strict=True):
-            if parameter is None or (gradient := parameter.grad) is None or not (names is None or site.name in names):
+        for site, gradient in zip(self._sites.parameters, self._sites.gradients(), strict=True):
+            if gradient is None or not (names is None or site.name in names):
                 continue
             if (own := local(gradient)) is not None:
                 found[site] = own
@@ -118,7 +120,7 @@ class Gradients:
                     "so they are left out, also from watch/grad_norm.",
                     topic="partial gradients",
                 )
-        return {} if self._sites.foreign else found
+        return found
 
     def were_touched(self, stamps: list[int]) -> bool:
         """Whether something has changed the gradients since the latest backward pass."""
@@ -129,7 +131,7 @@ class Gradients:
 
         A device is asked only if something has written to the gradients since, and we `may_wait`.
         """
-        if self.reading is None or self.reading.stepped or _UNKNOWN in stamps:
+        if self.reading is None or self.reading.stepped or _UNKNOWN in stamps or self._sites.engines:
             return False
         gradients = list(self.local().values()) if any(stamps) else []
         if all(map(kernels.can_read, gradients)):

@@ -79,8 +79,8 @@ class Witness:
 
     def backward_ended(self, reading: Reading | None, loss: Any) -> None: ...
 
-    def before_update(self) -> None:
-        """The weights may change next."""
+    def before_update(self, late: Reading | None) -> None:
+        """The weights may change next. `late` has the gradients that were not whole when backward ended."""
 
     def forget(self) -> None:
         """The step has ended, or its gradients were thrown away."""
@@ -128,11 +128,18 @@ class Machine:
         """Whether one optimizer has stepped, and another is still expected."""
         return self.record is not None and self._ended
 
-    def _read(self, stamps: list[int], scale: Tensor | None, loss: Any) -> None:
+    @property
+    def late_reading(self) -> Reading | None:
+        return self._reading if self._sites.late else None
+
+    def _read(self, stamps: list[int] | None, scale: Tensor | None, loss: Any) -> None:
+        """Without `stamps`, an engine has yet to make the gradients whole."""
         self._loss = loss if self._loss is None else self._loss if loss is None else self._loss + loss
         self._passes.backward_ended()
-        if self.reads:
+        if self.reads and stamps is not None:
             self._gradients.read_after_backward(stamps, self.armed, scale)
+        else:
+            self._gradients.reading = None
         self.snapshot_early()
 
     def _discard(self) -> None:
@@ -158,8 +165,8 @@ class Machine:
             self.record = self._new_record(call.optimizer)
         if not skipped:
             self._facts.step_starts(call, names)
-        if not call.has_closure:  # a fused optimizer unscales in its kernel; any other gets unscaled gradients
-            self._take_gradients(call, names, getattr(call.optimizer, "grad_scale", None))
+        if not call.has_closure:
+            self._take_gradients(call, names, call.scale)
         if self.record.sampled:
             self._snapshot = self._snapshot or self._measurer.snapshot(Buffer(self._slots))
             self._snapshot.remember(() if skipped else names)
@@ -177,7 +184,7 @@ class Machine:
         if reading is not None and reading.stepped.isdisjoint(names) and not self.reads_late:
             self._reading = reading
         else:  # a scaler unscales only for the optimizer that it steps
-            everyone = call.scaler is None and not self.waiting
+            everyone = call.scaler is None and not self.waiting and not self._sites.foreign
             scale = None if scale is None else scale.clone()
             self._reading = self._gradients.read(self.armed, scale, None if everyone else names)
 
@@ -217,8 +224,8 @@ class Machine:
             buffer.write(place(LOSS), (loss,) if type(loss) is float else [loss])
         if not record.sampled and record.loop is None:
             return
-        for number, group in self._clock.groups_of(call.optimizer) if record.sampled else ():
-            if (rate := group.get("lr")) is not None:
+        for i, (number, group) in enumerate(self._clock.groups_of(call.optimizer) if record.sampled else ()):
+            if (rate := call.rates[i] if call.rates else group.get("lr")) is not None:
                 value = [kernels.number(rate) if isinstance(rate, Tensor) else float(rate)]
                 for key in (LR, f"{LR}/{number}"):
                     buffer.write(place(SETTING, key), value)

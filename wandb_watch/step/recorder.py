@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._compat import pytorch
+from .._compat import engines, pytorch
+from .._compat.engines import Engine
 from ..facts.loop import LoopFacts
 from ..hooks import loop
 from ..hooks.boundary import Boundary
@@ -35,13 +37,13 @@ _ASKED = (8, 200)  # backward passes without a step, at which the rules are aske
 _STALLED = 500  # backward passes without a step before we ask why
 
 
-def _loss_of(call: Backward) -> Any:
+def _loss_of(call: Backward, divisor: float = 1.0) -> Any:
     """The unscaled value on which backward was called: a number if that takes no waiting, or else a tensor."""
     held = [local(x) if isinstance(x, Tensor) and x.numel() == 1 else None for x in call.outputs]
     if not held or any(x is None or x.is_complex() for x in held):
         return None
     loss, *more = (kernels.number(x.to(single_dtype(x))) for x in held if x is not None)
-    loss = sum(more, loss)
+    loss = sum(more, loss) if divisor == 1 else sum(more, loss) / divisor
     if call.scale is None:
         return loss
     scale = kernels.number(call.scale)
@@ -84,12 +86,14 @@ class Recorder:
         self._armed_between = False  # perhaps after the step's forward pass
         self._paused = self._backwards = 0
         self._call_back = False
+        self._others: set[int] = set()  # engines that were looked into
         self._closure_is_empty, self._backwards_before = True, 0  # as Lightning's is under manual optimization
         # That of the training loop. Torch may crash if gradients are read on another while the loop changes them.
         self._thread: int | None = None
         heard: dict[str, Any] = {"backward_starts": self._backward_starts, "backward_ends": self._backward_ends}
         if clock == "optimizer":
             heard |= {"step_starts": self._step_starts, "closure_ends": self._closure_ends}
+            heard |= {"schedule_starts": self._engine_runs, "schedule_ends": self._schedule_ends}
             heard |= {"step_ends": self._step_ends, "step_skipped": self._step_skipped}
         self._hooks = {what: boundary.hook(each, f"follow the {what.split('_')[0]}") for what, each in heard.items()}
         self.run = boundary.hook(lambda function, *args: function(*args), "finish a step")
@@ -149,7 +153,7 @@ class Recorder:
     @property
     def _infers(self) -> bool:
         """Whether steps must be told from the weights."""
-        unreadable = self._sites.foreign or self._sites.fully_sharded
+        unreadable = self._sites.engines or self._sites.fully_sharded
         return self._kind == "optimizer" and not (self._told or self._clock.has_optimizer or unreadable)
 
     def notice_update(self, stamps: list[int] | None = None) -> bool:
@@ -180,6 +184,8 @@ class Recorder:
             return False
         changed = self._sites.refresh(in_forward)
         self._stale = in_forward and self._sites.fully_sharded
+        if changed:
+            loop.hear_engines()
         return changed
 
     def pass_starts(self, site: ModuleSite, inputs: Any, trains: bool, in_graph: bool) -> bool:
@@ -189,9 +195,14 @@ class Recorder:
         if self._stale and not in_graph:
             self._refresh(in_forward=True)
             self._owner.poll()
+        if self._is_rehearsal():
+            return False
         if self._facts.on and self._thread == threading.get_ident() and self.machine.phase is not Phase.SEARCHING:
             self._facts.pass_starts(site, inputs, trains)
         return self.machine.armed and self.machine.phase is not Phase.SEARCHING
+
+    def _is_rehearsal(self) -> bool:
+        return bool(self._sites.stages) and not self.machine.steps and engines.is_rehearsing()
 
     def pass_ends(self, of_root: bool) -> None:
         if self._facts.on:
@@ -213,14 +224,18 @@ class Recorder:
 
     def _backward_starts(self, call: Backward) -> None:
         machine = self.machine
-        if not (machine.reads or machine.armed):
+        if not (machine.reads or machine.armed) or self._is_rehearsal():
             return
         if self._thread != threading.get_ident():
             if not any(id(leaf) in self._sites.by_id for leaf in graph.leaves(call.outputs)):
                 return
             self._thread = threading.get_ident()
         self._forward.backward = call
-        if not call.accumulates:
+        if not machine.steps and not self._sites.engines and engines.may_be_in_use():
+            self._refresh()
+        for engine in self._sites.engines:
+            engine.backward_starts(call.outputs)
+        if not call.accumulates and not self._sites.stages:
             call.notes[self] = None
             return
         stamps = call.notes[self] = self._gradients.stamps()
@@ -239,11 +254,12 @@ class Recorder:
             self._forward.backward = None
         if self not in call.notes:
             return
-        if not call.accumulates:
+        divisor = math.prod(engine.loss_scale() or 1.0 for engine in self._sites.engines)
+        if not call.accumulates and not self._sites.stages:  # some schedules add the gradients up themselves
             self.machine.other_loss = None if call.failed else _loss_of(call)
             return
         changed, stamps = self._refresh(), self._gradients.stamps()
-        ours = stamps != call.notes[self] or changed or self._sites.foreign is not None
+        ours = stamps != call.notes[self] or changed or bool(self._sites.engines)
         self._facts.backward_ends(ours and not call.failed)
         if not ours:
             return
@@ -252,7 +268,9 @@ class Recorder:
             self._witness.forget()
             return
         self._backwards += 1
-        self.machine.handle(Event.BACKWARD, stamps, call.scale, loss := _loss_of(call))
+        self.machine.handle(
+            Event.BACKWARD, None if self._sites.late else stamps, call.scale, loss := _loss_of(call, divisor)
+        )
         if self.machine.phase is not Phase.SEARCHING:
             self._witness.backward_ended(self._gradients.reading, loss)
             unannounced = not self._clock.has_optimizer and (self._told or self.machine.steps > 0)
@@ -272,15 +290,29 @@ class Recorder:
             )
 
     def _report_stall(self, closing: bool = False) -> None:
-        if self._backwards >= _ASKED[0] and self._kind == "optimizer" and not self._sites.foreign:
+        if self._backwards >= _ASKED[0] and self._kind == "optimizer" and not self._sites.late:
             self._call_back = True
             self._owner.stalled(self._facts.stall() | {"closing": closing})
 
     def _before_update(self) -> None:
         self._call_back = True  # so that `on_finding` can stop the loop while the weights are whole
-        self._witness.before_update()
+        self._witness.before_update(self.machine.late_reading)
+
+    def _engine_runs(self, subject: Any) -> Engine | None:
+        """The adapter of a schedule or of DeepSpeed's engine, if that is one of the watched models'."""
+        if not self._sites.engines and id(subject) not in self._others:
+            self._others.add(id(subject))
+            self._sites.refresh(search=True)
+            self._owner.poll()
+        return next((engine for engine in self._sites.engines if engine.subject() is subject), None)
+
+    def _schedule_ends(self, schedule: Any) -> None:
+        if self._engine_runs(schedule) and self.machine.phase is Phase.ACCUMULATING:
+            self.machine.handle(Event.BACKWARD, self._gradients.stamps(), None, None)
 
     def _step_starts(self, call: OptimizerStep) -> None:
+        if call.engine is not None and (engine := self._engine_runs(call.engine)) and (scale := engine.loss_scale()):
+            call.scale = torch.tensor(scale, device="cpu")
         if not self._sites.models:
             self._owner.poll()
         elif self._clock.begin(call.optimizer):
@@ -300,7 +332,7 @@ class Recorder:
     def _step_ends(self, call: OptimizerStep) -> None:
         if self._clock.end():
             self._closure_is_empty = self._backwards == self._backwards_before
-            self._counted(Event.STEP_ENDS, call, self._clock.names)
+            self._counted(Event.STEP_ENDS, call, self._clock.names, call.skipped)
 
     def _step_skipped(self, call: OptimizerStep) -> None:
         if (names := self._clock.adopt(call.optimizer)) is not None:

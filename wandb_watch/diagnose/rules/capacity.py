@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...messages import some
 from ...record.events import Finding
 from ...record.keys import make_key, parent_of
 from ..evidence import Growths, Streaks, finite, peer_medians
@@ -23,8 +24,27 @@ class DeadUnits(Rule):
         self._shares: Growths[str] = Growths()
         self._stark: Streaks[str] = Streaks(steps=20)
         self._lasting: Streaks[str] = Streaks(samples=4, steps=200)
+        self._experts: Streaks[tuple[str, str]] = Streaks(steps=20)
+
+    def _dead_experts(self, sample: View) -> Iterator[Finding]:
+        """Those of a stacked parameter that are given tokens, and have no live unit or get no gradient from them."""
+        gradients, units, loads = (sample.parts(name) for name in ("grad_norm", "dead_neurons", "expert_load"))
+        dead = []
+        for site, norms in gradients.items():
+            own, load = units.get(site, {}), loads.get(parent_of(parent_of(site)), {})
+            fed = [expert for expert in norms if expert in own or load.get(expert)]
+            dead += [(site, e) for e in fed if own.get(e) == 100 or (norms[e] == 0 and any(norms.values()))]
+        if lasting := self._experts.update(sample.step, dead):
+            site, first = lasting[0]
+            experts = [expert for each, expert in lasting if each == site]
+            text = (
+                f"{len(experts)} of its {len(gradients[site])} experts ({some(experts, 8)}) are given tokens, and have "
+                "no live unit or get no gradient, in sample after sample."
+            )
+            yield self.finding(site, sample.step, text, key=make_key(f"grad_norm/{first}", site), experts=experts)
 
     def on_sample(self, sample: View) -> Iterator[Finding]:
+        yield from self._dead_experts(sample)
         dormant = finite(sample.sites("dormant_neurons"))
         dead = finite(sample.sites("dead_neurons"))
         dead.update({s: max(dead[s], p) for s, p in finite(sample.sites("saturated_neurons")).items() if s in dead})

@@ -22,10 +22,11 @@ class AttentionLogitGrowth(Rule):
         self._entropies: Growths[tuple[str, str]] = Growths()
 
     def on_sample(self, sample: View) -> Iterator[Finding]:
-        logits, entropies = (
+        logits, entropies, uncapped = (
             finite({(site, head): v for site, heads in sample.parts(name).items() for head, v in heads.items()})
-            for name in ("attn_max_logit", "attn_entropy")
+            for name in ("attn_max_logit", "attn_entropy", "attn_uncapped_logit")
         )
+        logits |= uncapped
         ordered = sorted(logits.values())
         for (site, head), logit in logits.items():
             growth = self._logits.add((site, head), logit)
@@ -34,11 +35,18 @@ class AttentionLogitGrowth(Rule):
             if logit <= self.threshold:
                 continue
             peers = median_without(ordered, logit)
-            alone = peers is None or logit > 5 * peers
-            if growth.rising and logit > 3 * abs(growth.low) and sharper and (alone or logit > 10 * self.threshold):
+            alone = peers is None or logit > 10 * peers
+            if (
+                growth.rising
+                and logit > 3 * abs(growth.low)
+                and (sharper or (site, head) in uncapped)
+                and (alone or logit > 10 * self.threshold)
+            ):
                 text = f"The largest logit of head {head} has grown from {growth.first:.3g} to {logit:.3g}"
                 text += "" if peers is None else f", against {peers:.3g} for a typical head"
-                key = make_key(f"attn_max_logit/{head}", site)
+                capped = (site, head) in uncapped
+                key = make_key(f"attn_{'uncapped' if capped else 'max'}_logit/{head}", site)
+                text += ", before its cap" * capped
                 text = f"{text}. Its entropy is down to {entropy:.2g}."
                 yield self.finding(site, sample.step, text, key=key, head=int(head), logit=logit, entropy=entropy)
 

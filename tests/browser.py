@@ -38,6 +38,35 @@ class Tab:
         """For each chart, how many data marks it shows; axes and legends do not count."""
         return self.page.evaluate(_COUNT_MARKS)
 
+    def titles(self):
+        return self.page.locator("figure > h3, figure .tools h3").all_text_contents()
+
+    def card(self, title):
+        """The number of the first chart with this title."""
+        return self.titles().index(title)
+
+    def drawn(self, chart, dataset="lines"):
+        """The rows that Vega holds for a chart against the step, each with the key and the value of its tooltip."""
+        rows = (
+            "page.results[i].view.data(name).map(({ tip, ...row }) => "
+            "({ ...row, key: tip?.series.key, value: tip?.value }))"
+        )
+        return self.page.evaluate(f"([i, name]) => {rows}", [chart, dataset])
+
+    def point(self, chart, x, y=None):
+        """Move the pointer to where Vega's own scales put these values, and give the tooltip."""
+        place = """([i, x, y]) => {
+          const view = page.results[i].view, canvas = page.holders[i].querySelector("canvas"), pad = view.padding();
+          const { top, bottom } = canvas.getBoundingClientRect();
+          if (top < 120 || bottom > innerHeight) canvas.scrollIntoView({ block: "center" });
+          const box = canvas.getBoundingClientRect();
+          const across = Math.min(Math.max(view.scale("x")(x), 0.1), view.width() - 0.1);
+          const found = [box.left + pad.left + across, box.top + pad.top + (y === null ? 20 : view.scale("y")(y))];
+          return box.top === top ? found : new Promise((done) => setTimeout(done, 100, found));
+        }"""
+        self.page.mouse.move(*self.page.evaluate(place, [chart, x, y]))
+        return self.page.inner_text("#tooltip")
+
     def text(self):
         return self.page.inner_text("body")
 

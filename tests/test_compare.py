@@ -349,8 +349,7 @@ def test_the_page(sweep, tmp_path):
         assert "diverged parts from good" in tab.text() and "slow parts from" not in tab.text()
         tab.page.select_option("#chosen-run", label="slow: healthy")
         assert "diverged parts from good" not in tab.text()
-        shown = "page.results.at(-1).view.signal('choice') == document.getElementById('chosen-run').value"
-        tab.page.wait_for_function(f"() => {shown}")
+        tab.wait()
         assert tab.problems == []
 
 

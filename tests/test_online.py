@@ -23,7 +23,7 @@ for step in range(1, 40):
     run.log({"loss": 1.0})
     times.append(time.monotonic() - start)
 tell("trained")
-print(json.dumps([max(times), [finding.kind for finding in watcher.findings if finding.serious]]))
+print(json.dumps([max(times), [each.kind for each in watcher.findings]]))
 run.finish()
 """
 
@@ -68,7 +68,7 @@ def test_training_does_not_wait_and_everything_arrives(state, tmp_path):
     assert slowest < 5 and "nonfinite" in kinds  # the client's own timeouts are 19 seconds and more
     assert not any("rtifact" in query or "Viewer" in query for query in server.asked_meanwhile)
     tables = [json.loads(content) for name, content in server.files.items() if name.endswith(".table.json")]
-    assert [row[2] for row in max(tables, key=lambda table: len(table["data"]))["data"] if row[1] != "info"] == kinds
+    assert sorted(row[2] for row in max(tables, key=lambda table: len(table["data"]))["data"]) == sorted(kinds)
     assert {name.rpartition(".")[2] for name in server.files} >= {"wwr", "html"}
     rows = [json.loads(row) for row in server.history]
     assert sum("gradients/0.weight" in row for row in rows) >= 8 and sum("loss" in row for row in rows) == 39

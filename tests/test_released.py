@@ -1,5 +1,6 @@
 """Today's watcher gives every key of version 0.1.0, with the same values and in the same order."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import wandb_watch
 from .released import SCENARIOS
 
 DATA = Path(__file__).parent / "data" / "0.1.0"
+ADDED = re.compile(r"watch/|(grad_norm|update_ratio|dead_neurons)/.*experts\.\w+_proj/\d+$")
 
 
 def assert_as_released(record, name):
@@ -18,7 +20,7 @@ def assert_as_released(record, name):
     noise = ("watch/overhead", "update_lost/blocks", "update_ratio/k_proj.bias")
     assert record.steps == old.steps != []
     for ours, theirs in zip(record.samples, old.samples, strict=True):
-        assert [key for key in ours.values if key not in theirs.values and not key.startswith("watch/")] == []
+        assert [key for key in ours.values if key not in theirs.values and not ADDED.match(key)] == []
         expected = {key: value for key, value in theirs.values.items() if not key.startswith(noise)}
         assert {key: ours.values[key] for key in expected} == pytest.approx(expected, rel=rel, abs=rel / 50)
         assert {fact: ours.facts[fact] for fact in theirs.facts} == theirs.facts
@@ -26,7 +28,9 @@ def assert_as_released(record, name):
         for key, histogram in theirs.histograms.items():
             assert abs(ours.histograms[key].counts.cumsum() - histogram.counts.cumsum()).max() <= 2
     for statistic in {key.partition("/")[0] for key in old} - {"watch"}:
-        ours, theirs = ([key for key in each if key.startswith(f"{statistic}/")] for each in (record, old))
+        ours, theirs = (
+            [key for key in each if key.startswith(f"{statistic}/") and not ADDED.match(key)] for each in (record, old)
+        )
         assert ours == theirs
     if "watch/grad_norm" in old:
         assert dict(record["watch/grad_norm"]) == pytest.approx(dict(old["watch/grad_norm"]), rel=rel)

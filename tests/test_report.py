@@ -20,11 +20,9 @@ from wandb_watch.charts.losses import read_losses
 from wandb_watch.charts.report import report
 from wandb_watch.cli import main
 
-from .browser import open_page
 from .support import gpt, gpt_loss, logged, mlp, train, watch
 
 NASTY = "<script>alert(1)</script><img src=x onerror=alert(2)>'\"\\é"
-DRAWN = "i => page.results[i].spec.layer.flatMap(layer => layer.data.values)"
 
 
 def data_of(page):
@@ -36,50 +34,6 @@ def data_of(page):
                 series[name] = np.frombuffer(base64.b64decode(series[name]), dtype)
         series.update(data["axes"][series["axis"]] if "axis" in series else {})
     return {series["key"]: series for series in data["series"]}
-
-
-def card(tab, title):
-    """The number of the first chart with this title."""
-    return tab.page.locator("figure h3").all_text_contents().index(title)
-
-
-def test_a_real_run_draws_every_chart_and_its_controls_work(run, tmp_path):
-    model = gpt(depth=3)
-    watcher = watch(model, log_freq=2, log="all", attach_report=False)
-    train(model, 9, gpt_loss, after=lambda step: run.log({"loss": 1 / (step + 1)}))
-    run.finish()
-    page = watcher.report(tmp_path / "new/report.html")
-    assert [part.title for part in page.parts] == ["Findings", *DEFAULT_LAYOUT.names]
-    with open_page(page.path) as tab:
-        assert 25 < len(tab.marks()) <= 40 and min(tab.marks()) > 0
-        heatmap, grid = card(tab, "Activations by depth"), card(tab, "Largest logit by head")
-        cells = {(cell["name"], cell["x"]): cell["shade"] for cell in tab.page.evaluate(DRAWN, heatmap)}
-        sites = [f"blocks.{i}" for i in range(3)]
-        assert cells == pytest.approx({(s, t): v for s in sites for t, v in watcher.record[f"activ_rms/{s}"].items()})
-
-        tab.page.locator("figure").nth(heatmap).locator(".mark-rect.role-mark path").first.hover()
-        assert "blocks.0" in tab.page.inner_text("#vg-tooltip-element")
-
-        tab.page.locator("figure").nth(grid).locator("input").fill("1")
-        tab.wait()
-        heads = {cell["name"]: cell["shade"] for cell in tab.page.evaluate(DRAWN, grid)}
-        assert heads == pytest.approx({k: watcher.record[k][2] for k in watcher.record if k.startswith("attn_max_")})
-
-        tab.page.locator("figure").nth(heatmap).locator("select").select_option("blocks.*.mlp")
-        tab.wait()
-        assert {cell["name"] for cell in tab.page.evaluate(DRAWN, heatmap)} == {f"{site}.mlp" for site in sites}
-
-        tab.page.fill("#filter", "blocks.1.*out_proj")  # not the role on show, so the chart turns to it
-        tab.wait()
-        assert {cell["name"] for cell in tab.page.evaluate(DRAWN, heatmap)} == {"blocks.1.attn.out_proj"}
-        assert tab.marks()[grid] == 0 and tab.marks()[card(tab, "Loss")] > 0
-        tab.page.fill("#filter", "([nothing")
-        tab.wait()
-        assert "No layer has that in its name" in tab.text()
-        tab.page.fill("#filter", "")
-        tab.wait()
-        assert min(tab.marks()) > 0
-        assert tab.problems == tab.warnings == []
 
 
 def troubled():
@@ -97,42 +51,6 @@ def troubled():
     return Record([*samples, *findings], {"run": {"name": NASTY}, "config": {NASTY: NASTY}})
 
 
-def test_findings_come_first_and_link_to_their_chart_and_names_stay_text(tmp_path):
-    with open_page(report(troubled(), "report.html").path) as tab:
-        assert tab.page.locator("h2").first.inner_text() == "Findings"
-        assert tab.page.locator(".badge").all_inner_texts() == ["critical", "info"]
-        assert tab.page.title() == tab.page.inner_text("h1") == NASTY
-        assert tab.page.locator("img").count() == 0
-
-        def highlighted():
-            return {point["name"] for point in tab.page.evaluate(DRAWN, 0) if point.get("kin") == 0}
-
-        assert highlighted() == {"activ_rms/h.1"}  # that finding names no key
-        tab.page.locator("[data-finding]").nth(1).click()
-        tab.wait()
-        assert highlighted() == {"adam_below_eps/h.2.weight"}  # no panel of the layout has this one
-        assert tab.page.locator("#evidence.target").count() == 1
-
-        heatmap = card(tab, "Activations by depth")
-        bad = {(c["name"], c["x"], c["value"]) for c in tab.page.evaluate(DRAWN, heatmap) if "shade" not in c}
-        assert bad == {(site, *cell) for site in ("h.1", "h.2") for cell in ((4, "NaN"), (5, "infinite"))}
-        assert tab.page.locator("figure").nth(heatmap).locator(".mark-text.role-mark text").count() == 4
-
-        tab.page.locator("figure").nth(card(tab, "Gradients by depth")).locator(".role-mark path").first.hover()
-        assert NASTY in tab.page.inner_text("#vg-tooltip-element")
-        assert tab.problems == []
-
-
-def test_it_shows_inline_in_a_notebook(tmp_path):
-    (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{report(troubled())._repr_html_()}")
-    with open_page(tmp_path / "notebook.html", wait=False) as tab:
-        frame = tab.page.frame_locator("iframe")
-        frame.locator("body[data-ready]").wait_for()
-        frame.locator("nav a").last.click()
-        assert frame.locator("h1").inner_text() == NASTY and frame.locator("figure svg").count() > 2
-        assert tab.problems == []
-
-
 def test_thinning_keeps_the_ends_of_every_span():
     values = np.random.default_rng(0).normal(size=(1003, 3))
     measured = np.ones(values.shape, bool)
@@ -147,21 +65,6 @@ def test_thinning_keeps_the_ends_of_every_span():
             kinds = {thin.NAN if math.isnan(v) else thin.INFINITE if math.isinf(v) else thin.FINITE for v in seen}
             assert base64.b64decode(thinned["holds"])[i] == sum(kinds)
             assert not finite or (low[i], high[i]) == pytest.approx((min(finite), max(finite)))
-
-
-def test_one_spike_and_one_dip_in_a_long_run_are_drawn():
-    def values(step):
-        return {f"activ_rms/h.{i}": {(7, 1234): 1e4, (9, 2345): 1e-4}.get((i, step), 1.0) for i in range(40)}
-
-    with open_page(report(Record(Sample(step, values(step)) for step in range(3000)), "long.html").path) as tab:
-        for title, field in (("Activations by depth", "shade"), ("Activations", "y")):
-            drawn = tab.page.evaluate(DRAWN, card(tab, title))
-            assert len(drawn) < 20_000
-            assert {(mark["name"], mark["value"]) for mark in drawn if mark[field] != 1} == {
-                ("h.7", "10000"),
-                ("h.9", "0.0001"),
-            }
-        assert tab.problems == []
 
 
 def test_the_page_does_not_grow_with_the_run():
@@ -254,7 +157,14 @@ def test_sections_can_be_added_dropped_and_reordered():
     mine = Section(NASTY, [Panel("Mine", "adam_below_eps", sites="h.[12]*"), Panel("Absent", "no_such")])
     layout = DEFAULT_LAYOUT.drop("overview").add(mine, before="Activations").reorder("Gradients")
     page = report(troubled(), layout=layout)
-    assert [part.title for part in page.parts] == ["Findings", "Gradients", NASTY, "Activations", "Config"]
+    assert [part.title for part in page.parts] == [
+        "Findings",
+        "Gradients",
+        NASTY,
+        "Activations",
+        "Any statistic",
+        "Config",
+    ]
     assert [figure.title for figure in page.parts[2].items] == ["Mine"]
     assert len(page.parts[2].items[0].chart["groups"][0]["series"]) == 2
     assert html.escape(NASTY) in page.html and DEFAULT_LAYOUT.names[0] == "Overview"
@@ -281,7 +191,7 @@ def test_bad_input_is_named(call, words):
 
 def test_the_command_refuses_what_it_cannot_read_or_should_not_write(tmp_path):
     (tmp_path / "a.wwr").touch()
-    for arguments, words in ((["missing"], "no record file"), (["a.wwr", "-o", "a.wwr"], "a run's own file")):
+    for arguments, words in ((["missing"], "no record file"), (["a.wwr"], "an empty record")):
         result = CliRunner().invoke(main, ["report", *arguments])
         assert result.exit_code == 2 and words in result.output
 

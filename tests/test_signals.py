@@ -124,7 +124,8 @@ def test_hugging_face_attention_after_rotation_and_qk_norm(config, site):
         with watch(model) as watcher:
             model(tokens(0, 2), attention_mask=mask)
         seen.append(attention_of(watcher.record.samples[0].values))
-    assert [seen[0][f"attn_entropy/{site}/{h}"] for h in range(4)] == pytest.approx(entropy(weights).mean((0, 2)), 1e-4)
+    expected = entropy(weights).mean((0, 2), where=mask.bool().numpy()[:, None])
+    assert [seen[0][f"attn_entropy/{site}/{h}"] for h in range(4)] == pytest.approx(expected, 1e-4)
     assert seen[0] == pytest.approx(seen[1], rel=1e-4)
 
 

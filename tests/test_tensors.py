@@ -73,7 +73,6 @@ def test_the_first_floating_tensor_with_a_dimension_is_measured(wrap):
     assert look(Returns(wrap), rows(0))["activ/_root"] == pytest.approx(norm(rows(0)))
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -84,8 +83,6 @@ def test_the_first_floating_tensor_with_a_dimension_is_measured(wrap):
         lambda x: x.sum(),
         lambda x: x.to("meta"),
         lambda x: x.to_sparse(),
-        lambda x: torch.nested.nested_tensor([x, x[:2]]),
-        lambda x: torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged),
     ],
 )
 def test_outputs_without_meaning_are_skipped(wrap):

@@ -101,7 +101,8 @@ class Pipeline(Sink):
     def _store(self, event: Event) -> None:
         self.writer.append(event)
         if isinstance(event, Finding) and event.kind == GradientSpike.kind and not event.serious:
-            return  # the record and the report have it, and nobody need be told
+            self._feed.quiet.append(event)  # nobody need be told, and W&B's next table has it
+            return
         self._feed.add(event)
         if isinstance(event, Finding) and self._peers.publishes:
             self._messages.say(str(event))

@@ -149,6 +149,7 @@ OURS = {
     "sampled step, no attention": sampled(log=[name for name in DEFAULT_LOG if name != "attention"]),
     "step between samples": between(),
     "step between samples, sentinel=False": between(sentinel=False),
+    "step between samples, incidents=True": between(incidents=True),
 }
 WITHOUT_KERNELS = {"sampled step, without the CPU kernels": sampled_without_kernels}
 # Hooks that are added to compiled code are ignored, so the peers would measure nothing there.

@@ -19,7 +19,7 @@ from .arms import OURS, PEERS, WITHOUT_KERNELS, Job, bare
 from .models import MODELS, gpt, tiny_layers
 
 MODES = ("eager", "compiled")
-WARM_UP = 4  # rounds that compile, define keys and fill the allocator
+WARM_UP = 11  # rounds that compile, define keys, fill the allocator, and check the loop
 
 
 def seconds(step, repeats=1):

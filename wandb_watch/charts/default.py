@@ -43,6 +43,7 @@ DEFAULT_LAYOUT = Layout(
             [
                 _panel("Largest logit", "attn_max_logit"),
                 _panel("Largest logit by head", "attn_max_logit", "heads"),
+                _panel("Largest logit before its cap", "attn_uncapped_logit"),
                 _panel("Entropy", "attn_entropy"),
                 _panel("Entropy by head", "attn_entropy", "heads"),
                 _panel("Query norm by head", "activ", "heads", part="q"),
@@ -56,6 +57,7 @@ DEFAULT_LAYOUT = Layout(
                 _panel("Norm of the linear half", "activ", part="x"),
                 _panel("Norm of the gate", "activ", part="gate"),
                 _panel("Share of tokens by expert, %", "expert_load", "heads"),
+                _panel("Gradient norm by expert", "grad_norm", "heads"),
             ],
         ),
         Section(

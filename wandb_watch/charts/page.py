@@ -110,7 +110,7 @@ def asset(name: str) -> str:
     return (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
 
-def _spec(chart: Any) -> dict[str, Any]:
+def spec_of(chart: Any) -> dict[str, Any]:
     if not isinstance(chart, Mapping):
         import altair
 
@@ -195,7 +195,7 @@ def _item(item: Any, specs: list[dict[str, Any]]) -> str:
     if isinstance(item, Html):
         return f'<div class="{"wide" * item.wide}">{item.markup}</div>'
     figure = item if isinstance(item, Figure) else Figure(item, wide=True)
-    specs.append(_spec(figure.chart))
+    specs.append(spec_of(figure.chart))
     anchor = f' id="{escape(figure.id)}"' if figure.id else ""
     title = f"<h3>{escape(figure.title)}</h3>" if figure.title else ""
     caption = f"<figcaption>{escape(figure.caption)}</figcaption>" if figure.caption else ""

@@ -11,12 +11,12 @@ RAMP = ("#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c", "#28ae80", "#5ec9
 NONFINITE = "#e8112d"
 
 
-def depth_colours(count: int) -> list[str]:
-    """A colour for each of `count` blocks, dark to light. It stops short of the ramp's yellow."""
+def depth_colours(count: int, short_by: float = 1.5) -> list[str]:
+    """A colour for each of `count` blocks, dark to light. A line stops short of the ramp's yellow."""
     stops = [bytes.fromhex(colour[1:]) for colour in RAMP]
     colours = []
     for i in range(count):
-        low, share = divmod(i / max(count - 1, 1) * (len(stops) - 2.5), 1)
+        low, share = divmod(i / max(count - 1, 1) * (len(stops) - 1 - short_by), 1)
         pairs = zip(stops[int(low)], stops[int(low) + 1], strict=True)
         colours.append("#" + bytes(round(a + (b - a) * share) for a, b in pairs).hex())
     return colours

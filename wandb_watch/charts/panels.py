@@ -14,7 +14,7 @@ from .palette import depth_colours
 from .plan import MAX_CHARTS, Chart, plan
 from .roles import OTHER
 
-REPORT, TABLE = "watch/report", "watch/findings_table"
+REPORT, TABLE, DIFF = "watch/report", "watch/findings_table", "watch/diff"
 _NUMBERED = r"([^/]*\.)?[0-9]+"
 _HEAD = r"/([0-9]+|max)"
 # With no run to look at, panels match by pattern, and only statistics that a default watch() logs.
@@ -61,7 +61,10 @@ def _panels(chart: Chart, keys: Sequence[str], run_ids: Sequence[str]) -> list[d
     if panel.kind == "findings":
         found = [_lines(panel.title, y=[FINDINGS])] * (FINDINGS in keys)
         found += [{"type": "WeavePanelSummaryTable", "table_name": TABLE}] * (TABLE in keys)
-        return found + [{"type": "MediaBrowser", "title": "Report", "media_keys": [REPORT]}] * (REPORT in keys)
+        pages = {"Report": REPORT, "Diff": DIFF}
+        return found + [
+            {"type": "MediaBrowser", "title": title, "media_keys": [key]} for title, key in pages.items() if key in keys
+        ]
     if panel.kind == "loss":
         ours = {key.partition("/")[0] for key in keys if key.endswith(("/_root", "weight"))}
         names = [key for key in keys if is_loss(key, ours)]
@@ -86,7 +89,7 @@ def _distinct(panels: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 def panels_for(layout: Layout, keys: Iterable[str], run_ids: Sequence[str] = ()) -> Sections:
     """The panels for runs that log `keys`, given in execution order. The runs named get colours by depth."""
     keys = list(keys)
-    planned = plan(layout, keys, MAX_CHARTS - 2)  # the findings take up to three
+    planned = plan(layout, keys, MAX_CHARTS - 3)  # the findings take up to four
     found = {name: [p for chart in charts for p in _panels(chart, keys, run_ids)] for name, charts in planned.items()}
     return {name: _distinct(panels) for name, panels in found.items() if panels}
 
@@ -100,7 +103,7 @@ def _for_any_run(panel: Panel) -> Iterable[dict[str, Any]]:
         yield _lines(panel.title, y=[f"watch/{panel.sites}"], log_y=panel.log)
     elif panel.kind == "heatmap" and panel.statistics[0] in HEATMAPS:
         yield _lines(panel.title, y=[HEATMAPS[panel.statistics[0]]], title_y="block")
-    elif (statistic := panel.statistics[-1]) in _PATTERNS:
+    elif (statistic := panel.statistics[-1]) in _PATTERNS and (panel.kind, statistic) != ("heads", "grad_norm"):
         rest = f"[^/]+/{re.escape(panel.part)}({_HEAD})?" if panel.part else _PATTERNS[statistic]
         yield _lines(panel.title, metric_regex=f"^{statistic}/{rest}$", log_y=panel.log, title_y=statistic)
 

@@ -12,6 +12,7 @@ from .roles import OTHER, Group, by_role, is_minor
 
 MAX_CHARTS = 40
 FOLDS = ("max", "median")  # what stands for the heads of a large model in W&B
+_BY_EXPERT = ("grad_norm", "update_ratio", "dead_neurons")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,10 @@ def _chart(panel: Panel, keys: dict[str, dict[str, Key]]) -> Chart | None:
         return Chart(panel)
     for statistic in panel.statistics:
         if suited := [name for name, key in keys.get(statistic, {}).items() if _fits(panel, key)]:
-            return Chart(panel, statistic, by_role(suited))
+            # Experts have keys beside those of whole layers. A grid takes the one kind, and other charts the other.
+            own = [name for name in suited if (keys[statistic][name].head is not None) == (panel.kind == "heads")]
+            if own or panel.kind != "heads" or statistic not in _BY_EXPERT:
+                return Chart(panel, statistic, by_role(own if own and statistic in _BY_EXPERT else suited))
     return None
 
 

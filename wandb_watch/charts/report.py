@@ -1,29 +1,28 @@
-"""A record as one HTML page. This gathers the data; assets/report.js draws it with Vega-Lite."""
+"""A record as one HTML page. This gathers the data; assets/report.js has its controls."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from ..messages import Messages, printable
 from ..record.events import SEVERITIES, Finding
-from ..record.keys import GRAD_NORM, block_of, parse_key
+from ..record.keys import ROOT, parse_key
 from ..record.record import Record
-from . import palette, thin
+from ..schema.statistics import BY_NAME
 from .default import DEFAULT_LAYOUT, as_layout
 from .evidence import evidence
 from .layout import Layout
 from .losses import read_losses
-from .page import Figure, Html, Page, Part, asset, escape, script_json, table
+from .page import Figure, Html, Page, Part, escape, table
 from .plan import Chart, Plan, plan
-from .roles import OTHER
+from .roles import OTHER, by_role
+from .timeline import CONTROLS, Series
 
-# A cell is one span of one key, and takes 12 bytes in the page.
-_CELLS, _SPANS, _OWN_SPANS, _HISTOGRAMS = 450_000, 300, 1000, 9000
-_FILTER = Html('<input id="filter" type="search" placeholder="Filter by layer name" aria-label="Filter by layer name">')
+_CONTROLS = Html(
+    f'{CONTROLS.markup}<span id="no-match" class="note" hidden>No layer has that in its name.</span>'
+    '<input id="filter" type="search" placeholder="Filter by layer name" aria-label="Filter by layer name">'
+)
 _PLACED = {
     "exact": "",
     "estimated": "Steps are estimated from the W&B rows that also hold a sample.",
@@ -31,57 +30,7 @@ _PLACED = {
 }
 
 
-class _Data:
-    """The series of a page. Charts refer to them by number, so each is stored once."""
-
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.histograms = {key for sample in record.samples for key in sample.histograms}
-        self.series: list[dict[str, Any]] = []
-        self.axes: list[dict[str, Any]] = []
-        self._numbers: dict[str, int] = {}
-
-    def of(self, key: str) -> int:
-        if key not in self._numbers:
-            self._numbers[key] = len(self.series)
-            parsed = parse_key(key)
-            block = block_of(parsed.site)
-            names = {"key": key, "site": parsed.site, "block": block.name if block else parsed.site}
-            self.series.append({**{k: printable(name) for k, name in names.items()}, "head": parsed.head})
-        return self._numbers[key]
-
-    def curve(self, name: str, steps: np.ndarray, values: np.ndarray) -> int:
-        """A series that has steps of its own."""
-        self.series.append({**dict.fromkeys(("key", "site", "block"), printable(name)), **self._own(steps, values)})
-        return len(self.series) - 1
-
-    def finish(self) -> dict[str, Any]:
-        record = self.record
-        histograms = [key for key in self._numbers if key in self.histograms]
-        for key in histograms:
-            limit = min(max(_HISTOGRAMS // len(histograms), 2), 60)
-            self.series[self.of(key)].update(thin.thin_histograms(record.samples, key, limit))
-        if GRAD_NORM in self._numbers:
-            norms = record[GRAD_NORM]  # it has every step, not only the sampled ones
-            self.series[self.of(GRAD_NORM)].update(self._own(norms.index.to_numpy(), norms.to_numpy()))
-        keys = [key for key in self._numbers if key not in self.histograms and key != GRAD_NORM]
-        if keys:
-            starts = thin.spans(len(record.samples), min(max(_CELLS // len(keys), 2), _SPANS))
-            self.axes.append(thin.axis(record.steps, starts))
-            batch = max(2_000_000 // len(record.samples), 1)  # bounds the memory
-            for some in (keys[i : i + batch] for i in range(0, len(keys), batch)):
-                for key, thinned in zip(some, thin.thin(*record.matrix(some), starts), strict=True):
-                    self.series[self.of(key)].update(thinned, axis=len(self.axes) - 1)
-        return {"series": self.series, "axes": self.axes}
-
-    def _own(self, steps: np.ndarray, values: np.ndarray) -> dict[str, Any]:
-        starts = thin.spans(len(steps), _OWN_SPANS)
-        self.axes.append(thin.axis(steps, starts))
-        (thinned,) = thin.thin(values[:, None], np.ones((len(values), 1), bool), starts)
-        return {**thinned, "axis": len(self.axes) - 1}
-
-
-def _figure(chart: Chart, data: _Data, number: int) -> Figure | None:
+def _figure(chart: Chart, data: Series, number: int) -> Figure | None:
     panel = chart.panel
     roles = [(group.role, group.keys) for group in chart.groups]
     if (roles[0][1][0] in data.histograms) != (panel.kind == "histogram"):
@@ -92,13 +41,17 @@ def _figure(chart: Chart, data: _Data, number: int) -> Figure | None:
         roles = [(parse_key(key).site, [key]) for _, keys in roles for key in keys]
     elif len(roles) == 1 and roles[0][0] == OTHER:
         roles = [("all layers", roles[0][1])]
+    if chart.statistic == "log_z":  # a model that returns its head's output would give the same line twice
+        roles = [(role, [key for key in keys if parse_key(key).site != ROOT] or keys) for role, keys in roles]
     groups = [{"name": printable(role), "series": [data.of(key) for key in keys]} for role, keys in roles]
-    described = {"kind": panel.kind, "log": panel.log, "worst": panel.worst, "unit": chart.statistic}
     overview = chart.statistic == "watch"
+    described = {"kind": panel.kind, "log": panel.log, "worst": panel.worst}
+    described["unit"] = printable(chart.keys[0] if overview else chart.statistic)
+    described["parts"] = "experts" if "expert" in chart.keys[0] else "heads"
     return Figure({**described, "groups": groups, "shown": shown, "overview": overview, "panel": number}, panel.title)
 
 
-def _loss(chart: Chart, data: _Data) -> Figure | None:
+def _loss(chart: Chart, data: Series) -> Figure | None:
     losses = read_losses(data.record)
     if not losses.curves:
         return None
@@ -107,6 +60,29 @@ def _loss(chart: Chart, data: _Data) -> Figure | None:
     caption = _PLACED[losses.placed] + ("" if losses.whole else " Its last steps may not be on disk yet.")
     caption += " The run's file is long, so only stretches of your own loss are read." * losses.thinned
     return Figure({**described, "groups": groups, "shown": 0}, chart.panel.title, caption.strip())
+
+
+def _explorer(data: Series) -> Part:
+    """Every key of the record, whether or not the layout has a panel for it."""
+    by_unit: dict[str, list[str]] = {}
+    for key in (key for key in data.record if key not in data.histograms):
+        parsed = parse_key(key)
+        part = [each for each in parsed.parts[:1] if parsed.statistic == "activ"]
+        each = " by head or expert" * (parsed.head is not None and not part and parsed.statistic != "watch")
+        by_unit.setdefault("/".join([parsed.statistic, *part]) + each, []).append(key)
+    groups = []
+    for unit, keys in sorted(by_unit.items()):
+        known = BY_NAME.get(parse_key(keys[0]).statistic)
+        looks = {"unit": printable(unit), "log": not (known and known.linear), "worst": known.worst if known else "max"}
+        roles = [(key, [key]) for key in keys] if unit == "watch" else by_role(keys)
+        groups += [{"name": printable(role), "series": list(map(data.of, own)), **looks} for role, own in roles]
+    shown = next((i for i, group in enumerate(groups) if group["unit"] == "grad_norm"), 0)
+    chart = {"kind": "lines", "explores": True, "groups": groups, "shown": shown, "panel": -1}
+    return Part("Any statistic", [Figure(chart, "Choose a statistic and its layers", wide=True)] if groups else [])
+
+
+def _rule(finding: Finding) -> dict[str, Any]:
+    return {"x": finding.step, "text": printable(finding.kind), "serious": finding.serious}
 
 
 def _incident(finding: Finding) -> str:
@@ -132,7 +108,7 @@ def _samples(record: Record) -> str:
     return f"{len(record.samples):,} sample{'s' * (len(record.samples) != 1)}"
 
 
-def _findings(data: _Data) -> Part:
+def _findings(data: Series) -> Part:
     record = data.record
     if not record.findings:
         return Part("Findings", [f"No findings in {_samples(record)}."])
@@ -146,11 +122,11 @@ def _findings(data: _Data) -> Part:
             {
                 "name": printable(f"{finding.kind} at {finding.site}, step {finding.step}"),
                 "series": [data.of(key) for key in evidence(finding, keys)],
-                "step": finding.step,
+                "rule": _rule(finding),
             }
             for finding in findings
         ]
-        described = {"kind": "evidence", "log": True, "overview": True, "groups": groups, "shown": 0}
+        described = {"kind": "lines", "evidence": True, "log": True, "overview": True, "groups": groups, "shown": 0}
         items.append(Figure(described, "Evidence", id="evidence"))
     return Part("Findings", items)
 
@@ -181,7 +157,7 @@ def report(record: Record, path: str | os.PathLike[str] | None = None, layout: A
     """The report of `record`, written to `path` if given. It shows inline in a notebook."""
     if not isinstance(record, Record):
         raise TypeError(f"record must be a Record, as wandb_watch.load() returns; got {type(record).__name__}.")
-    data = _Data(record)
+    data = Series(record)
     parts = [_findings(data)]
     panels: dict[tuple[str, int], int] = {}
     planned = plan(as_layout(layout), record)
@@ -193,26 +169,14 @@ def report(record: Record, path: str | os.PathLike[str] | None = None, layout: A
                 figures.append(_loss(chart, data))
             elif chart.groups:
                 figures.append(_figure(chart, data, panels.setdefault((name, id(chart.panel)), len(panels))))
-        drawn = [figure for figure in figures if figure]
-        if len(drawn) % 2:  # no row stays half empty, and a grid of heads stays beside its lines
-            odd = -1 if any(figure.chart["kind"] == "heads" for figure in drawn) else 0
-            drawn[odd] = replace(drawn[odd], wide=True)
-        parts.append(Part(name, drawn))
+        parts.append(Part(name, [figure for figure in figures if figure]))
+    data.fill()  # the panels' keys keep their detail, however many the others are
+    parts.append(_explorer(data))
     if record.config:
         parts.append(Part("Config", [table(["name", "value"], ((k, str(v)[:200]) for k, v in record.config.items()))]))
-    colours = {
-        "ramp": palette.RAMP,
-        "depths": palette.depth_colours(64),
-        "categories": palette.CATEGORIES,
-        "failed": palette.FAILED,
-        "muted": palette.MUTED,
-        "nonfinite": palette.NONFINITE,
-    }
-    marked = sorted({finding.step for finding in record.findings if finding.serious})
-    shared = {**data.finish(), "colours": colours, "marked": marked}
-    script = f"const report = {script_json(shared)};\n{asset('specs.js')}\n{asset('report.js')}"
+    script = data.script("report.js", marked=[_rule(f) for f in record.findings if f.serious or f.kind == "grad_spike"])
     title = record.run.get("name") or record.run.get("id") or "Training run"
-    page = Page(str(title), parts, _subtitle(record), _FILTER, script)
+    page = Page(str(title), parts, _subtitle(record), _CONTROLS, script)
     if path is not None:
         page.save(path)
     return page

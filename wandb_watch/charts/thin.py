@@ -53,6 +53,7 @@ def thin_histograms(samples: Sequence[Sample], key: str, limit: int) -> dict[str
     return {
         "steps": [step for step, _ in kept],
         "ranges": [[float(f"{end:.5g}") for end in (histogram.low, histogram.high)] for _, histogram in kept],
+        "thinned": len(kept) < len(found),
         "shades": _packed(np.concatenate([_shades(histogram) for _, histogram in kept]), "u1"),
     }
 

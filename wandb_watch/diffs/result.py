@@ -82,5 +82,16 @@ class Diff:
             page.save(path)
         return page
 
+    def log(self, run: Any = None) -> None:
+        """Put the verdict and the page in the summary of a W&B run, by default the current one."""
+        import wandb
+
+        from ..charts.panels import DIFF
+        from ..publish.run import active_run
+
+        if (run := active_run(run)) is None:
+            raise RuntimeError("There is no active W&B run to log the diff to. Call wandb.init() first.")
+        run.summary.update({DIFF: wandb.Html(self.report().html, inject=False), f"{DIFF}_verdict": self.verdict})
+
     def __repr__(self) -> str:
         return printable(self.verdict)

@@ -31,6 +31,7 @@ class Feed:
         self.on_finish = on_finish
         self.attach_report = attach_report
         self.findings: list[Finding] = []
+        self.quiet: list[Finding] = []
         self.worst: dict[str, float] = {}
         self.ended = False
         self.waiting = 0  # samples since the last one published

@@ -52,7 +52,7 @@ class Publisher:
         self._saved: dict[Path, int] = {}
         self._announced: dict[Feed, int] = {}
         self._pending = PendingRow(run, STEP, is_prominent)
-        self._summary_is_due = False
+        self._summary_is_due, self._tabled = False, 0
         self.hears_finish = compat.call_before_finish(run, self.finish)
         if not self.hears_finish:
             messages.warn("this wandb has no finish hook that we know, so call unwatch() before run.finish().")
@@ -103,7 +103,12 @@ class Publisher:
                 announce(self.run, finding)
             self._update_summary()
             # The table is whole each time, so it may take the place of one that is still pending.
-            self.run.log(table(self.run, [finding for feed in self.feeds for finding in feed.findings]), commit=False)
+            self.run.log(self._table(), commit=False)
+
+    def _table(self) -> dict[str, Any]:
+        found = [finding for feed in self.feeds for finding in (*feed.findings, *feed.quiet)]
+        self._tabled = len(found)
+        return table(self.run, sorted(found, key=lambda finding: finding.step))
 
     def _offer(self, feed: Feed) -> None:
         if (pending := self._pending.ours()) is not None and pending[STEP] != feed.next_step:
@@ -163,6 +168,8 @@ class Publisher:
             return
         with self._messages.guard("publish the last samples to W&B"):
             self.drain()
+            if sum(len(feed.findings) + len(feed.quiet) for feed in self.feeds) > self._tabled:
+                self.run.summary.update(self._table())
         for feed in self.feeds:
             with self._messages.guard("store the record with the run"):
                 self.describe(feed)

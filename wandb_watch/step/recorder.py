@@ -232,7 +232,7 @@ class Recorder:
             self._thread = threading.get_ident()
         self._forward.backward = call
         if not machine.steps and not self._sites.engines and engines.may_be_in_use():
-            self._refresh()
+            self._refresh(in_forward=True)
         for engine in self._sites.engines:
             engine.backward_starts(call.outputs)
         if not call.accumulates and not self._sites.stages:

@@ -26,7 +26,7 @@ _RELATIVE = ("grad_rms", "update_ratio")
 
 @dataclass(frozen=True)
 class LayerDifference:
-    """One layer's most different statistic. `value` and `other_value` are at `step`, where the gap is widest."""
+    """One layer's most different statistic. `factor` is the ratio of the two values at `step`, where it is widest."""
 
     site: str
     other_site: str
@@ -139,7 +139,7 @@ def difference(run: RunSummary, other: RunSummary) -> Difference:
     statistics = np.array([ours.columns[i][0] for i in left])
     floors = np.array([_FLOORS.get(statistic, 1e-20) for statistic in statistics], np.float32)
     a, b = _logs(ours, left, floors, steps), _logs(theirs, right, floors, steps)
-    gaps = np.abs(_without_common_offset(a - b, statistics))
+    gaps = np.minimum(np.abs(a - b), np.abs(_without_common_offset(a - b, statistics)))
     gaps = np.where(gaps > _FAR, np.float32(np.inf), np.fmax(gaps, 0))
     # A gap counts if it lasts for three samples, or to the end: one noisy batch is no difference.
     lasting = gaps.copy()
@@ -149,26 +149,28 @@ def difference(run: RunSummary, other: RunSummary) -> Difference:
     lasting[np.isinf(gaps)] = np.inf
     beyond = lasting > np.log(FACTOR)
     parted = np.where(beyond.any(0), beyond.argmax(0), len(steps))
-    widest, at = lasting.max(0), lasting.argmax(0)
+    widest = lasting.max(0)
     first_gap = lasting[np.minimum(parted, len(steps) - 1), np.arange(len(left))]
 
     def described(column: int) -> LayerDifference:
         statistic, site = ours.columns[left[column]]
-        row = at[column] + np.argmax(gaps[at[column] :, column] == widest[column])
-        with np.errstate(over="ignore"):
-            value, other_value = (_without_floor(float(x[row, column]), float(floors[column])) for x in (a, b))
-        # Against an exact zero, the ratio would be that to the floor.
-        endless = statistic not in _FLOORS and (value == 0) != (other_value == 0)
+        floor = float(floors[column])
+        with np.errstate(all="ignore"):
+            own = np.array([[_without_floor(float(log), floor) for log in x[:, column]] for x in (a, b)])
+            ratios = np.nan_to_num(own.max(0) / own.min(0), nan=1.0, posinf=np.inf)
+        row = int(
+            np.argmax(np.where(own.max(0) >= min(floor, np.nan_to_num(own).max()), ratios, 0))
+        )  # 1% against 0% is not it
         curves = [Curve(x.steps, x.values[:, i]) for x, i in ((ours, left[column]), (theirs, right[column]))]
         return LayerDifference(
             site,
             theirs.columns[right[column]][1],
             statistic,
-            np.inf if endless else float(np.exp(float(widest[column]))),
+            float(ratios[row]),
             int(steps[parted[column]]) if parted[column] < len(steps) else None,
             int(steps[row]),
-            float(value),
-            float(other_value),
+            float(own[0, row]),
+            float(own[1, row]),
             (curves[0], curves[1]),
         )
 
@@ -187,4 +189,5 @@ def difference(run: RunSummary, other: RunSummary) -> Difference:
         origin = described(first[np.argmax(widest[first])])
         layers = {**dict(list(layers.items())[: SHOWN - 1]), "": origin}
     sites = list(dict.fromkeys(_layer(*ours.columns[left[column]]) for column in first))
-    return Difference(run.name, other.name, int(steps[row]) if sites else None, sites, list(layers.values()))
+    ordered = sorted(layers.values(), key=lambda layer: (layer.parted is None, -layer.factor))
+    return Difference(run.name, other.name, int(steps[row]) if sites else None, sites, ordered)

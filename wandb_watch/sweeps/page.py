@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..charts.page import Figure, Html, Page, Part, escape, table
+from ..charts.palette import CATEGORIES, FAILED, HEALTHY, MUTED, depth_colours
+from ..charts.timeline import CONTROLS, Series
+from ..messages import printable
 from ..record.keys import GRAD_NORM, UPDATE_RATIO, WORST_OF
 from . import plots
 from .difference import FACTOR, LayerDifference
@@ -26,66 +29,94 @@ _CURVES = {
     UPDATE_RATIO: "Update ratio",
     WORST_OF["dead_neurons"]: "Dead units in the worst layer, percent",
 }
-_LEAST_DEAD = 0.1  # percent; a log axis has no 0
-
-_SCRIPT = """
-const chooser = document.getElementById("chosen-run");
-if (chooser) {
-  const chart = page.holders.indexOf(document.querySelector("#difference .chart"));
-  page.draw = (i) => {
-    if (i === chart) page.specs[i].params[0].value = Number(chooser.value);
-    return page.embed(i, page.specs[i]);
-  };
-  const choose = () => {
-    for (const pair of document.querySelectorAll("[data-choice]")) pair.hidden = pair.dataset.choice !== chooser.value;
-    return page.draw(chart);
-  };
-  chooser.addEventListener("change", choose);
-  for (const link of document.querySelectorAll("[data-choose]")) {
-    link.addEventListener("click", () => { chooser.value = link.dataset.choose; choose(); });
-  }
-}
-"""
+_CURVE_ROOM = 10_000  # times the largest value of a run that did not fail
+_LEGEND = 12  # values of a setting that are named
 
 
 def sweep_page(comparison: Comparison) -> Page:
     # Failed runs come first in the list: they are the ones that people want explained.
     compared = [run for run in comparison.runs if run.layers and comparison.neighbour(run.name)]
     compared.sort(key=lambda run: not run.failed)
-    unreadable = comparison.unreadable
+    unreadable, data = comparison.unreadable, Series()
     parts = [
         Part("Runs", _runs(comparison, compared)),
-        Part("Metric against each setting", _scatters(comparison)),
+        Part("Why runs failed", _failures(comparison)),
+        Part("Metric by setting", _scatters(comparison)),
         Part("Safe and failing settings", _maps(comparison)),
-        Part("Curves", _curves(comparison)),
-        Part("A run against its nearest healthy neighbour", _differences(comparison, compared)),
+        Part("Curves", _curves(comparison, data)),
+        Part("A run against its neighbour", _differences(comparison, compared, data)),
+        Part("Worst values", [table(*worst_table(comparison))] if any(run.worst for run in comparison.runs) else []),
         Part("Could not be read", [table(["run", "problem"], unreadable.items())] if unreadable else []),
     ]
     swept = ", ".join(setting.name for setting in comparison.swept[:_SCATTERS]) or "nothing"
     goal = f" The goal is to {comparison.goal} {comparison.metric}." if comparison.metric else ""
-    return Page("Sweep", parts, f"The runs differ in {swept}.{goal}", script=_SCRIPT)
+    runs = [_described(comparison, i) for i in range(len(comparison.runs))]
+    script = data.script("sweep.js", runs=runs, colourings=[each for _, each in _colourings(comparison)])
+    return Page("Sweep", parts, f"The runs differ in {swept}.{goal}", CONTROLS, script)
+
+
+def _described(comparison: Comparison, i: int) -> dict[str, Any]:
+    run = comparison.runs[i]
+    settings = ", ".join(f"{setting.name} {shown(setting.values[i])}" for setting in comparison.swept[:_SCATTERS])
+    lines = [printable(line) for line in (f"{run.name}: {run.story}", settings) if line]
+    return {"name": printable(run.name), "lines": lines, "best": run.name == comparison.best}
+
+
+def _colourings(comparison: Comparison) -> list[tuple[str, list[dict[str, Any]]]]:
+    """The ways to colour the runs. Each is a legend, whose entries have a name, a colour and their runs."""
+
+    def entry(name: str, colour: str, runs: list[int]) -> dict[str, Any]:
+        return {"name": printable(name), "colour": colour, "runs": runs}
+
+    def having(values: list[Any], chosen: list[Any]) -> list[int]:
+        return [i for i, value in enumerate(values) if value in chosen]
+
+    found = []
+    for setting in comparison.swept[:_SCATTERS]:
+        ordered, values = setting.scale != "category", setting.values
+        levels = sorted({v for v in values if v is not None}, key=None if ordered else str)
+        size = -(-len(levels) // _LEGEND) if ordered else 1
+        bins = [levels[i : i + size] for i in range(0, len(levels), size)]
+        colours = depth_colours(len(bins)) if ordered else itertools.cycle(CATEGORIES)
+        names = (" to ".join(map(shown, dict.fromkeys((own[0], own[-1])))) for own in bins)
+        legend = [
+            entry(name, colour, having(values, own)) for name, colour, own in zip(names, colours, bins, strict=False)
+        ]
+        found.append((setting.name, [*legend, entry("not set", MUTED, having(values, [None]))]))
+    outcomes = [run.outcome for run in comparison.runs]
+    found.append(("outcome", [entry(name, look[0], having(outcomes, [name])) for name, look in plots.LOOKS.items()]))
+    cycle = zip(enumerate(comparison.runs), itertools.cycle(CATEGORIES))
+    found.append(("run", [entry(run.name, colour, [i]) for (i, run), colour in cycle]))
+    return [(name, [each for each in legend if each["runs"]]) for name, legend in found]
+
+
+def _failure(run: RunSummary) -> str:
+    said = (
+        [escape(run.first.message), run.first.remedy and f"<b>Try:</b> {escape(run.first.remedy)}"] if run.first else []
+    )
+    lines = "".join(f"<p>{line}</p>" for line in said if line)
+    return f'<div class="card finding"><h3>{escape(run.name)}: {escape(run.story)}</h3>{lines}</div>'
+
+
+def _failures(comparison: Comparison) -> list[Any]:
+    cards = "".join(_failure(run) for run in comparison.runs if run.failed)
+    return [Html(f'<div id="failures">{cards}</div>')] if cards else []
 
 
 def _runs(comparison: Comparison, compared: list[RunSummary]) -> list[Any]:
     choices = {run: i for i, run in enumerate(compared)}
     metric = [comparison.metric] if comparison.metric else []
-    worst_columns, worst_rows = worst_table(comparison)
     rows = []
     for i, run in enumerate(comparison.runs):
         name = escape(run.name)
-        name = (
-            f'<a href="#chosen" data-choose="{choices[run]}" style="white-space:nowrap">{name}</a>'
-            if run in choices
-            else name
-        )
+        link = f'<a href="#chosen" data-choose="{choices[run]}">{name}</a>' if run in choices else name
         word = f'<span class="badge critical">{health(run)}</span>' if run.failed else health(run)
-        finding = run.first and Html(f'<span title="{escape(run.first.message)}">{escape(run.story)}</span>')
-        settings = [setting.values[i] for setting in comparison.swept]
-        rows.append([Html(name), *settings, *[run.metric] * len(metric), Html(word), finding, *worst_rows[i][1:]])
+        settings, label = [setting.values[i] for setting in comparison.swept], f'<span data-run="{i}">{link}</span>'
+        rows.append([Html(label), *settings, *[run.metric] * len(metric), Html(word), run.first and run.story])
     columns = ["run", *(setting.name for setting in comparison.swept), *metric, "healthy", "first finding"]
     verdict = Html(f'<div class="card">{"<br>".join(map(escape, comparison.verdict))}</div>')
-    note = "The columns after the first finding hold each run's worst values. Click a run to see how it differs."
-    return [verdict, table([*columns, *worst_columns[1:]], rows), note]
+    note = "Click a row to pick its curves out, and a run's name to see how it differs from its neighbour."
+    return [verdict, table(columns, rows), note]
 
 
 def _scatters(comparison: Comparison) -> list[Any]:
@@ -107,27 +138,42 @@ def _maps(comparison: Comparison) -> list[Any]:
     ]
 
 
-def _curves(comparison: Comparison) -> list[Any]:
+def _curves(comparison: Comparison, data: Series) -> list[Any]:
     titles = {**({comparison.metric: comparison.metric} if comparison.metric else {}), **_CURVES}
-    figures = [
-        Figure(plots.overlaid(comparison, key), title)
-        for key, title in titles.items()
-        if any(key in run.curves and np.isfinite(run.curves[key].values).any() for run in comparison.runs)
-    ]
-    note = (
-        "The best run is black. A red triangle marks the last value before one that is not finite. "
-        "Curves that explode are cut off at the top."
+    figures = []
+    for key, title in titles.items():
+        runs = [(i, run) for i, run in enumerate(comparison.runs) if key in run.curves][::-1]  # the best on top
+        if any(np.isfinite(run.curves[key].values).any() for _, run in runs):
+            sound = [value for _, run in runs if not run.failed for value in run.curves[key].values]
+            ceiling = plots.ceiling_of(sound, plots.METRIC_ROOM if key == comparison.metric else _CURVE_ROOM)
+            series = [data.curve(key, *run.curves[key], run=i) for i, run in runs]
+            chart = {"kind": "lines", "log": True, "unit": printable(key), "series": series, "ceiling": ceiling}
+            figures.append(Figure(chart, title))
+    options = "".join(f"<option>{escape(name)}</option>" for name, _ in _colourings(comparison))
+    controls = Html(
+        f'<label>Colour by <select id="colour-by" autocomplete="off">{options}</select></label>'
+        '<p id="run-legend" class="legend"></p><p class="note">The best run has the thick line. A long curve keeps the '
+        "peak of each stretch, and one that explodes is cut off at the top.</p>"
     )
-    return [note, *figures] if figures else []
+    return [controls, *figures] if figures else []
 
 
-def _drawn(layer: LayerDifference) -> tuple[str, int | None, tuple[Curve, Curve]]:
-    least = _LEAST_DEAD if layer.statistic == "dead_neurons" else -np.inf
-    ours, theirs = (Curve(x[~np.isnan(y)], np.maximum(y[~np.isnan(y)], least)) for x, y in layer.curves)
-    return f"{layer.site}: {layer.statistic}", layer.parted, (ours, theirs)
+def _pair(layer: LayerDifference, runs: list[tuple[int, RunSummary]], data: Series) -> dict[str, Any]:
+    series = []
+    for (i, _), (steps, values), site in zip(runs, layer.curves, (layer.site, layer.other_site), strict=True):
+        kept = ~np.isnan(values) & (np.isin(steps, Curve(steps, values).thinned(60).steps) | (steps == layer.step))
+        series.append(data.curve(f"{layer.statistic}/{site}", steps[kept], values[kept], run=i))
+    colours = [FAILED if runs[0][1].failed else CATEGORIES[2], HEALTHY]
+    return {
+        "title": printable(layer.site),
+        "unit": layer.statistic,
+        "parted": layer.parted,
+        "series": series,
+        "colours": colours,
+    }
 
 
-def _differences(comparison: Comparison, compared: list[RunSummary]) -> list[Any]:
+def _differences(comparison: Comparison, compared: list[RunSummary], data: Series) -> list[Any]:
     if not compared:
         return []
     index = {run.name: i for i, run in enumerate(comparison.runs)}
@@ -139,14 +185,18 @@ def _differences(comparison: Comparison, compared: list[RunSummary]) -> list[Any
         text = f"{found} Settings: {changes or 'the same'}."
         layers = table(*difference_table(found)).markup if found.layers else ""
         options.append(f'<option value="{choice}">{escape(run.name)}: {escape(run.story)}</option>')
-        pairs.append(f'<div data-choice="{choice}"{" hidden" * bool(choice)}><p>{escape(text)}</p>{layers}</div>')
-        curves.append([_drawn(layer) for layer in found.layers[:_LAYERS]])
+        why = _failure(run) if run.failed else ""
+        pairs.append(f'<div data-choice="{choice}"{" hidden" * bool(choice)}>{why}<p>{escape(text)}</p>{layers}</div>')
+        both = [(index[name], comparison.runs[index[name]]) for name in (run.name, found.other)]
+        curves.append([_pair(layer, both, data) for layer in found.layers[:_LAYERS]])
     chooser = f'<select id="chosen-run" autocomplete="off" style="max-width:90%">{"".join(options)}</select>'
-    caption = (
-        f"The dashed line is the step from which the two stay {FACTOR:g} times apart. For gradients and updates, "
-        "the factor that all layers had from the start does not count."
+    note = (
+        f"Two layers part once they stay {FACTOR:g} times apart for three samples. For gradients and updates, that "
+        "is beyond the factor that all layers had from the start, such as that of the learning rates."
     )
+    charts = [{"kind": "lines", "log": True, "pairs": list(own)} for own in itertools.zip_longest(*curves)]
     return [
-        Html(f'<label id="chosen" style="scroll-margin-top:110px">Run {chooser}</label>{"".join(pairs)}'),
-        Figure(plots.layer_curves(curves), "The layers that differ most", caption, wide=True, id="difference"),
+        Html(f'<label id="chosen">Run {chooser}</label>{"".join(pairs)}'),
+        note,
+        *(Figure(c, "Layer") for c in charts),
     ]

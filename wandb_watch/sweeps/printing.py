@@ -29,7 +29,15 @@ def worst_table(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
 
 
 def difference_table(difference: Difference) -> tuple[list[str], list[list[Any]]]:
-    columns = ["layer", "statistic", "times apart", "parted at step", "widest at step", "this run", "other run"]
+    columns = [
+        "layer",
+        "statistic",
+        "times apart",
+        "parted at step",
+        "widest at step",
+        difference.run,
+        difference.other,
+    ]
     rows = []
     for d in difference.layers:
         site = d.site if d.site == d.other_site else f"{d.site} (against {d.other_site})"

@@ -1,4 +1,4 @@
-// Draws each spec into its card. A page's own script may replace page.draw, and call page.redraw.
+// Draws each spec into its card. A page's own script may replace the functions that come first, and call page.redraw.
 // body[data-ready] is set whenever nothing is left to draw.
 const page = {
   ...JSON.parse(document.getElementById("charts").textContent),
@@ -6,28 +6,56 @@ const page = {
   results: [],
   drawing: 0,
 
-  async embed(i, spec, options = {}) {
-    page.results[i]?.finalize();
-    const defaults = { mode: "vega-lite", actions: false, renderer: "svg", config: page.theme };
-    page.results[i] = await vegaEmbed(page.holders[i], spec, { ...defaults, ...options });
+  arrange() {}, // before any chart is drawn
+  reveal(target) {}, // before a link leads there
+  follow(link) {},
+  state() {}, // what the Back button is to restore
+  restore(state) {},
+
+  async draw(i) {
+    const options = { mode: "vega-lite", actions: false, renderer: "svg", config: page.theme };
+    page.results[i] ??= await vegaEmbed(page.holders[i], page.specs[i], options);
   },
 
-  draw: (i) => page.embed(i, page.specs[i]),
-
-  async redraw() {
-    const drawing = ++page.drawing;
+  // The charts nearest to the window come first.
+  async redraw(delay = 0) {
+    const drawing = ++page.drawing, pause = (time) => new Promise((resume) => setTimeout(resume, time));
     delete document.body.dataset.ready;
-    for (const [i, holder] of page.holders.entries()) {
+    if (delay) await pause(delay);
+    if (drawing !== page.drawing) return;
+    page.arrange();
+    page.fitTables();
+    const distances = page.holders.map((holder) => Math.abs(holder.getBoundingClientRect().top - innerHeight / 3));
+    for (const i of [...distances.keys()].sort((a, b) => distances[a] - distances[b])) {
       try {
         await page.draw(i);
       } catch (error) {
-        holder.textContent = `This chart could not be drawn: ${error.message}`;
+        page.holders[i].textContent = `This chart could not be drawn: ${error.message}`;
         console.error(error);
       }
-      await new Promise((resume) => setTimeout(resume)); // lets the reader scroll and type meanwhile
+      await pause(0); // lets the reader scroll and type meanwhile
       if (drawing !== page.drawing) return;
     }
     document.body.dataset.ready = "true";
+  },
+
+  // A table that is too wide for its card puts each row's cells under each other's labels.
+  fitTables() {
+    for (const card of document.querySelectorAll(".table")) {
+      card.classList.remove("stacked");
+      if (card.scrollWidth <= card.clientWidth) continue;
+      const names = [...card.querySelectorAll("th")].map((cell) => cell.textContent);
+      for (const cell of card.querySelectorAll("td")) cell.dataset.name = names[cell.cellIndex];
+      card.classList.add("stacked");
+    }
+  },
+
+  // A notebook's frame has no history of its own.
+  remember(state = page.state()) {
+    if (window !== top) return;
+    history.replaceState({ state }, "");
+    history.pushState(null, "");
+    queueMicrotask(() => history.replaceState({ state: page.state() }, ""));
   },
 
   start() {
@@ -37,10 +65,14 @@ const page = {
       const target = link && document.getElementById(link.getAttribute("href").slice(1));
       if (!target) return;
       event.preventDefault();
+      page.remember(), page.follow(link), page.reveal(target);
       document.querySelector(".target")?.classList.remove("target");
       target.classList.add("target");
+      document.documentElement.style.scrollPaddingTop = `${document.querySelector("nav").offsetHeight + 8}px`;
       target.scrollIntoView();
     });
+    addEventListener("popstate", (event) => event.state && page.restore(event.state.state));
+    addEventListener("resize", () => page.redraw(100));
     page.redraw();
   },
 };

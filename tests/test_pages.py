@@ -220,7 +220,10 @@ def test_the_figures_of_a_difference_follow_from_each_other():
     assert len(layers) == 3
     for layer in layers:
         (steps, ours), (_, theirs) = layer.curves
-        ratios = [max(pair) / min(pair) for pair in zip(ours, theirs, strict=True)]
+        ratios = [
+            max(pair) / min(pair) * (step >= (layer.parted or 0))
+            for step, *pair in zip(steps, ours, theirs, strict=True)
+        ]
         assert layer.factor == pytest.approx(max(layer.value, layer.other_value) / min(layer.value, layer.other_value))
         assert (layer.factor, layer.step) == (pytest.approx(max(ratios), 1e-5), steps[ratios.index(max(ratios))])
 

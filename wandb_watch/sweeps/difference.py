@@ -26,7 +26,8 @@ _RELATIVE = ("grad_rms", "update_ratio")
 
 @dataclass(frozen=True)
 class LayerDifference:
-    """One layer's most different statistic. `factor` is the ratio of the two values at `step`, where it is widest."""
+    """One layer's most different statistic. `factor` is the ratio of the two values at `step`, where it is widest "
+    "since they parted."""
 
     site: str
     other_site: str
@@ -158,9 +159,9 @@ def difference(run: RunSummary, other: RunSummary) -> Difference:
         with np.errstate(all="ignore"):
             own = np.array([[_without_floor(float(log), floor) for log in x[:, column]] for x in (a, b)])
             ratios = np.nan_to_num(own.max(0) / own.min(0), nan=1.0, posinf=np.inf)
-        row = int(
-            np.argmax(np.where(own.max(0) >= min(floor, np.nan_to_num(own).max()), ratios, 0))
-        )  # 1% against 0% is not it
+        ratios[: parted[column] % len(steps)] = 0
+        large = own.max(0) >= min(floor, np.nan_to_num(own).max())  # 1% dead against 0% is not the widest
+        row = int(np.argmax(np.where(large, ratios, 0) if large[ratios > 0].any() else ratios))
         curves = [Curve(x.steps, x.values[:, i]) for x, i in ((ours, left[column]), (theirs, right[column]))]
         return LayerDifference(
             site,

@@ -34,7 +34,7 @@ def difference_table(difference: Difference) -> tuple[list[str], list[list[Any]]
         "statistic",
         "times apart",
         "parted at step",
-        "widest at step",
+        "then widest at step",
         difference.run,
         difference.other,
     ]

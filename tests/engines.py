@@ -90,6 +90,24 @@ def deepspeed(stage, *how):
     return watcher
 
 
+def experts(engine):
+    """A stacked parameter is cut across its experts."""
+    from torch.distributed.fsdp import fully_shard
+
+    from .test_padding import MODELS
+
+    torch.manual_seed(0)
+    model = MODELS["moe"](use_cache=False)
+    if engine == "fsdp1":
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    elif engine == "fsdp2":
+        model = fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    with watch(model, 2) as watcher:
+        part = share() if engine else slice(None)
+        train(model, 3, lambda m, step: m(input_ids=tokens(step)[part], labels=tokens(step)[part]).loss)
+    return watcher
+
+
 def beside_another():
     import deepspeed
 
@@ -184,6 +202,29 @@ class Layered(nn.Module):
         return x
 
 
+def replicated_pipeline():
+    """Two pipelines of two stages, with DDP between them."""
+    from torch.distributed import pipelining
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "stage"))
+    stage, model = mesh["stage"].get_local_rank(), Layered(mesh["stage"].get_local_rank(), 2)
+    wrapped = nn.parallel.DistributedDataParallel(model, process_group=mesh["data"].get_group())
+    placed = pipelining.PipelineStage(wrapped, stage, 2, torch.device("cpu"), group=mesh["stage"].get_group())
+    schedules = [pipelining.ScheduleGPipe(placed, 2, loss_fn=flat_loss) for _ in range(2)]  # one might evaluate
+    watcher, optimizer = watch(model, 2), loops.sgd(model.parameters())
+    for step in range(loops.STEPS):
+        batch = tokens(step, 16)[share(mesh["data"].get_local_rank(), 2)]
+        schedules[0].step(target=batch[:, 1:]) if stage else schedules[0].step(batch[:, :-1].contiguous())
+        nn.utils.clip_grad_value_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+    return watcher
+
+
+def flat_loss(y, target):
+    return F.cross_entropy(y.flatten(0, 1), target.flatten())
+
+
 def pipeline(name, *how):
     from torch.distributed import pipelining
 
@@ -193,8 +234,7 @@ def pipeline(name, *how):
         models[0].blocks = nn.ModuleDict({str(i): block for i, block in enumerate(models[0].blocks.values())})
     watcher = watch(models, 2) if "early" in how else None
     stages = [pipelining.PipelineStage(m, rank + 2 * i, count, torch.device("cpu")) for i, m in enumerate(models)]
-    loss = lambda y, target: F.cross_entropy(y.flatten(0, 1), target.flatten())  # noqa: E731
-    schedule = getattr(pipelining, f"Schedule{name}")(stages if count > 2 else stages[0], 4, loss_fn=loss)
+    schedule = getattr(pipelining, f"Schedule{name}")(stages if count > 2 else stages[0], 4, loss_fn=flat_loss)
     watcher, parameters = watcher or watch(models, 2), [p for model in models for p in model.parameters()]
     optimizer = loops.sgd(parameters)
     for step in range(loops.STEPS):

@@ -26,6 +26,7 @@ LIGHTNING = ["lightning-1", "lightning-2", "lightning-3"]
 @pytest.fixture(scope="module")
 def native(tmp_path_factory):
     others = ["fsdp1-uncleared", "fsdp1-orig-uncleared", "pipeline-GPipe-clash", "pipeline-GPipe-nan", "trainer"]
+    others += ["experts-fsdp1", "experts-fsdp2"]
     return Job(tmp_path_factory.mktemp("native"), 2, " ".join([*FSDP1, *PIPELINES, *others]))
 
 
@@ -123,6 +124,15 @@ def test_the_stages_of_a_pipeline_make_one_record(native, scenario):
     norms = lambda record: [key for key in record if key.startswith(("grad_norm/", "block_gain/"))]  # noqa: E731
     assert sorted(norms(result.record), key=lambda key: key[0]) == sorted(norms(unsplit()), key=lambda key: key[0])
     assert list(result.record["watch/loss"]) == pytest.approx(list(unsplit()["watch/loss"]), rel=1e-5)
+
+
+def test_replicas_of_a_pipeline(tmp_path):
+    assert_merged(Job(tmp_path, 4, "replicated_pipeline")("replicated_pipeline"), unsplit())
+
+
+@pytest.mark.parametrize("engine", ["fsdp1", "fsdp2"])
+def test_the_experts_of_a_sharded_stack(native, engine):
+    assert_merged(native(f"experts-{engine}"), engines.experts(None).record, ignore=("activ/model.rotary_emb",))
 
 
 def test_names_that_clash_get_their_stage(native):

@@ -141,3 +141,17 @@ def test_each_trial_has_its_own_run_and_record_even_after_a_pruned_one():
 def test_a_bad_option_raises_before_training():
     with pytest.raises(TypeError, match="no option 'freq'"):
         WatchCallback(freq=3)
+
+
+def test_float16_with_a_scaler_gives_unscaled_gradients_and_the_trainers_steps():
+    trainer_of(llama(), plain := WatchCallback(2)).train()
+    trainer = trainer_of(llama(), half := WatchCallback(2, strict=True))
+    # Accelerate makes these two settings itself only on a GPU.
+    trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", 1024.0)
+    with torch.autocast("cpu", torch.float16, cache_enabled=False):
+        trainer.train()
+    record, expected = half.watcher.record, plain.watcher.record
+    assert record.steps == [0, 2, 4] and set(record["watch/loss_scale"]) == {1024} and not record.findings
+    assert "activ_fp16_range/lm_head" in record
+    for key in ("watch/grad_norm", "watch/loss", "update_ratio/lm_head.weight"):
+        assert list(record[key]) == pytest.approx(list(expected[key]), rel=0.01)

@@ -111,6 +111,16 @@ def keeps_token_order(experts: Any) -> bool:
     return getattr(getattr(experts, "config", None), "_experts_implementation", None) == "batched_mm"
 
 
+def knows_flex(block_mask: Any) -> bool:
+    """Whether FlexAttention's insides are as we know them. In a trace, a failure would be the user's."""
+    from torch._dynamo import _trace_wrapped_higher_order_op as indexing
+    from torch.nn.attention import flex_attention
+
+    named = hasattr(indexing, "TransformGetItemToIndex") and hasattr(flex_attention, "_vmap_for_bhqkv")
+    placed = isinstance(block_mask[2], Tensor) and not isinstance(block_mask[1], Tensor) and callable(block_mask[-1])
+    return named and placed and hasattr(flex_attention, "_identity") and isinstance(block_mask[-2], int)
+
+
 def flex_functions(score_mod: Any, mask_mod: Any, scores: Tensor, *indices: Tensor) -> tuple[Tensor, Tensor]:
     """FlexAttention's two functions at every batch, head, query and key in `indices`, as it applies them itself."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex

@@ -132,7 +132,7 @@ class FunctionHooks(_Sender, TorchFunctionMode):
             if getattr(pytorch.base_of(args[1]), "ndim", 0) == 3:
                 self.send("slice", args[1:2])
         elif name.startswith(pytorch.FLASH_OPERATORS):
-            self.send("flash", [pytorch.flash_arguments(func, args, kwargs)])
+            self.send("flash", [func, args, kwargs])
         return result
 
     @pytorch.only_inlined
@@ -145,7 +145,9 @@ class FunctionHooks(_Sender, TorchFunctionMode):
             causal = _argument(_SDPA, "is_causal", args, kwargs)
             self.send("causal" if causal else "attention", found, 0.0 if scale is None else scale)
         elif name == "flex_attention":
-            if is_dynamo_compiling() and len(args) == 7 and self.port.open_to_graphs:  # the graph's own call has more
+            if (
+                is_dynamo_compiling() and len(args) == 7 and self.port.open_to_graphs and pytorch.knows_flex(args[4])
+            ):  # the graph's own call has more
                 self.send("flex", [*args[:3], *flex.logits(args[0], args[1], args[3], args[4], args[5])])
         elif name in ("tanh", "matmul"):
             if len(args) == 1 + (name == "matmul") and args[0].dim() > 2:

@@ -62,7 +62,8 @@ class Activations(ForwardMeasurer):
             got = f"the shape {tuple(found[0].shape)}" if isinstance(found[0], Tensor) else type(found[0]).__name__
             self._messages.warn(f"mask= must give a (batch, position) tensor or None, and gave {got}.", topic="mask")
         else:
-            stack[-1].recent.padding.follow(stack, found, stack[-1].site.time_first)
+            call, inside = stack[-1], any(each.has_mask for each in stack)
+            call.has_mask = call.recent.padding.follow(found, call.site.time_first, inside)
 
     def _keep(self, call: Call, x: Tensor, axis: int = -1, tell: bool = True) -> Tensor | None:
         """True at the elements of `x` that are not padding; None if there is no mask, or it does not fit."""

@@ -51,6 +51,7 @@ class Call:
     given: Result | None = None  # what was measured on its input
     child: ModuleSite | None = None  # the last of its layers to return
     fused: bool = False  # torch may run it as one kernel
+    has_mask: bool = False  # the padding mask in force is one that it was given
     across: bool = False  # its input is the encoder's output
     attending: Any = None  # q and k of its latest product, or "weights" after its softmax
     capped: Tensor | None = None  # what went into its latest tanh

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import pytorch
 from ..model import layouts
 from ..model.tensors import dense
 from ..reduce import attention, flash
@@ -29,7 +30,7 @@ class Heads:
 
     def hear(self, call: Call, what: str, values: Sequence[Any], number: float) -> None:
         if what == "flash":
-            self._flash(call, values[0])
+            self._flash(call, pytorch.flash_arguments(*values))
         elif getattr(values[0], "is_nested", False) and what in ("attention", "causal", "multihead"):
             for own in zip(*(x.unbind() for x in values[:3]), strict=True):
                 self.hear(call, what, [*(x if what == "multihead" else x[None] for x in own), *values[3:]], number)

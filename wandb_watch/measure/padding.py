@@ -28,22 +28,22 @@ class Padding:
         self.masks: list[Tensor] = []  # (batch, position), the latest first
         self.memory: Tensor | None = None  # the encoder's output, in a decoder
         self._time_first = self._decoder_has_none = False
-        self._owner: object = None
 
-    def follow(self, stack: Sequence[object], found: Sequence[Any], time_first: bool) -> None:
-        """The innermost call of `stack` was given these. A decoder has positions of its own."""
+    def follow(self, found: Sequence[Any], time_first: bool, inside_another: bool) -> bool:
+        """Take up what a module was given, and say whether it counted. A decoder has positions of its own."""
         real, padding, memory = found
         decodes = memory is not None and self.memory is None
-        if not decodes and any(call is self._owner for call in stack):
-            return
+        if not decodes and inside_another:
+            return False
         mask = _real_positions(real, padding)
         if mask is None and not decodes:
-            return
+            return False
         if mask is not None and kernels.native and mask.is_cpu and np.from_dlpack(mask).all():
             mask = None
         self.masks = [*([] if mask is None else [mask]), *(self.masks[:1] if decodes else [])]
         self.memory, self._decoder_has_none = memory, decodes and mask is None
-        self._owner, self._time_first = stack[-1], time_first
+        self._time_first = time_first
+        return True
 
     def is_memory(self, x: Tensor | None) -> bool:
         """Compiled code gives a new object each time, so the memory is compared."""

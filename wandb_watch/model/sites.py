@@ -205,7 +205,8 @@ class Sites:
     def refresh(self, in_forward: bool = False, search: bool = False) -> bool:
         """Look for parameters that were added, replaced, frozen or unfrozen. True if there were any."""
         outline = self._current_outline()
-        if not self.engines and (search or self._searches > 0) and engines.may_be_in_use() and self._find_engines():
+        search = search or self._searches > 0 or (outline != self._outline and not self.fully_sharded)
+        if not self.engines and search and engines.may_be_in_use() and self._find_engines():
             self._outline, self._seen = [], []
         elif self._pieces:  # engines swap the modules' parameters all the time
             return False

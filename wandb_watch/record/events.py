@@ -56,7 +56,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Facts:
-    """What the loop did on one step, as plain data. docs/record.md lists the names."""
+    """What the loop did on one step, as plain data. facts/__init__.py lists the names."""
 
     step: int
     values: Mapping[str, Any]

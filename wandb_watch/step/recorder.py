@@ -86,6 +86,7 @@ class Recorder:
         self._armed_between = False  # perhaps after the step's forward pass
         self._paused = self._backwards = 0
         self._call_back = False
+        self._running: list[Engine] = []  # the latest schedule
         self._others: set[int] = set()  # engines that were looked into
         self._closure_is_empty, self._backwards_before = True, 0  # as Lightning's is under manual optimization
         # That of the training loop. Torch may crash if gradients are read on another while the loop changes them.
@@ -93,7 +94,7 @@ class Recorder:
         heard: dict[str, Any] = {"backward_starts": self._backward_starts, "backward_ends": self._backward_ends}
         if clock == "optimizer":
             heard |= {"step_starts": self._step_starts, "closure_ends": self._closure_ends}
-            heard |= {"schedule_starts": self._engine_runs, "schedule_ends": self._schedule_ends}
+            heard |= {"schedule_starts": self._schedule_starts, "schedule_ends": self._schedule_ends}
             heard |= {"step_ends": self._step_ends, "step_skipped": self._step_skipped}
         self._hooks = {what: boundary.hook(each, f"follow the {what.split('_')[0]}") for what, each in heard.items()}
         self.run = boundary.hook(lambda function, *args: function(*args), "finish a step")
@@ -254,7 +255,7 @@ class Recorder:
             self._forward.backward = None
         if self not in call.notes:
             return
-        divisor = math.prod(engine.loss_scale() or 1.0 for engine in self._sites.engines)
+        divisor = next(filter(None, (each.loss_scale() for each in self._running or self._sites.engines)), 1.0)
         if not call.accumulates and not self._sites.stages:  # some schedules add the gradients up themselves
             self.machine.other_loss = None if call.failed else _loss_of(call)
             return
@@ -306,8 +307,13 @@ class Recorder:
             self._owner.poll()
         return next((engine for engine in self._sites.engines if engine.subject() is subject), None)
 
+    def _schedule_starts(self, schedule: Any) -> None:
+        """The same stages may have several schedules, each with its own number of micro-batches."""
+        self._engine_runs(schedule)
+        self._running = [engines.Pipeline(schedule)] if self._sites.stages else []
+
     def _schedule_ends(self, schedule: Any) -> None:
-        if self._engine_runs(schedule) and self.machine.phase is Phase.ACCUMULATING:
+        if self._running and self.machine.phase is Phase.ACCUMULATING:
             self.machine.handle(Event.BACKWARD, self._gradients.stamps(), None, None)
 
     def _step_starts(self, call: OptimizerStep) -> None:

@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := architecture tensors kernels steps loops mistakes record publish diff
 
 # Nothing that make runs calls out to W&B.
 export WANDB_MODE = offline
@@ -11,7 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 # DeepSpeed looks for ninja there.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench wheel oldest
+.PHONY: demo quick test lint bench wheel oldest
 
 # torch goes in first, so that no other package picks its version.
 .venv/base: pyproject.toml setup.py wandb_watch/reduce/_kernels.c
@@ -32,6 +33,9 @@ demo: .venv/base
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+quick: .venv/dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(foreach name,$(QUICK),tests/test_$(name).py)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -136,6 +136,20 @@ def test_on_finding_comes_before_the_weights_are_spoiled():
         fit("forward", on_finding=stop)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_only_an_operation_in_float16_gets_advice_on_precision(dtype):
+    class Exponential(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.to(dtype).exp().float())
+
+    model = Exponential(2, 1)
+    with watch(model, incidents=True, run=False, dir="run") as watcher:
+        model(torch.full((4, 2), 100.0)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    finding = watcher.findings[0]
+    assert finding.evidence["operation"] == "exp" and ("bfloat16" in finding.remedy) == (dtype is torch.float16)
+
+
 def test_without_incidents_the_remedy_says_to_turn_them_on():
     assert all("incidents=True" in fit(how, incidents=False)[1][0].remedy for how in ("forward", "label"))
 

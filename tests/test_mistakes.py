@@ -145,7 +145,7 @@ def test_a_sweep_names_the_setting_and_falls_back_on_the_watchers_loss():
         record.config.update(lr=rate, width=width)
     result = compare(records)
     assert result.verdict[1:3] == [
-        "All 2 failed runs have lr 1, and no healthy run does.",
+        "Both failed runs have lr 1, and no healthy run does.",
         "The first finding is most often update_too_large.",
     ]
     assert result.metric == "watch/loss" and result.table["watch/loss"][0] == records[2]["watch/loss"].iloc[-1]

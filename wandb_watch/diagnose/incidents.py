@@ -15,7 +15,7 @@ _EVIDENCE = ("phase", "operation", "source", "micro_batch", "examples", "rank", 
 # By phase: what happened, and the remedy.
 _NONFINITE = {
     "input": ("The batch is not finite as it comes in", "mend those rows of the data, or the code that prepares them."),
-    "forward": ("The forward pass stops being finite", "guard that operation, or run it in float32 or bfloat16."),
+    "forward": ("The forward pass stops being finite", "keep that operation's input where its result is finite."),
     "loss": ("The output is finite and the loss or its gradient is not", "check those rows' targets, and the loss."),
     "backward": (
         "Only the backward pass stops being finite",
@@ -36,6 +36,8 @@ def finding_of(incident: Mapping[str, Any]) -> Finding:
     text, remedy = (_SPIKE if spike else _NONFINITE)[phase]
     if operation := incident.get("operation"):
         text += f" in {operation}" + (f" at {os.path.basename(incident['source'])}" if incident.get("source") else "")
+    if incident.get("float16") and not spike:
+        remedy = f"run that operation in float32 or bfloat16, or {remedy}"
     if reason := incident.get("not_traced"):
         text = f"The pass was not run again, since {reason}" + ("; its batch is saved" if incident["incident"] else "")
         remedy = "replay the incident on a model that is whole, in one process."

@@ -95,4 +95,4 @@ def diff_models(
         places.append(Place(visit.maker, visit.phase, visit.site, visit.what, error, allowed, visit.call))
     if not places:
         raise ValueError("The models were given no tensor and returned none, so there is nothing to compare.")
-    return Diff(places, ("The first model", "the second"), unmatched)
+    return Diff(places, "The models", unmatched)

@@ -46,8 +46,8 @@ def first_beyond(errors: np.ndarray, tolerance: Any) -> tuple[int, np.ndarray] |
 class Diff:
     """`first` is the first place that differs, or None. `places` has all that were compared, in order."""
 
-    def __init__(self, places: list[Place], names: tuple[str, str], unmatched: list[str]) -> None:
-        self.places, self.names, self.unmatched = places, names, unmatched
+    def __init__(self, places: list[Place], who: str, unmatched: list[str]) -> None:
+        self.places, self._who, self.unmatched = places, who, unmatched
         self.first = next((place for place in places if place.differs), None)
 
     @property
@@ -60,7 +60,7 @@ class Diff:
 
     @property
     def verdict(self) -> str:
-        first, who = self.first, "{} and {}".format(*self.names)
+        first, who = self.first, self._who
         if first is None:
             worst = max(place.error for place in self.places)
             return f"{who} agree but for rounding. The largest relative error is {worst:.2g}."

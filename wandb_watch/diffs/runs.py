@@ -41,7 +41,7 @@ def _is_16_bit(record: Record) -> bool:
 
 def diff_runs(a: Record, b: Record, tolerance: float | None, renamed: Callable[[str], str]) -> Diff:
     names = tuple(run.run.get("name") or (run.path.name if run.path else "") for run in (a, b))
-    names = names if all(names) and names[0] != names[1] else ("The first run", "the second")
+    who = " and ".join(names) if all(names) and names[0] != names[1] else "The runs"
     steps = sorted(set(a.steps) & set(b.steps))
     if not steps:
         sampled = " and ".join(some(map(str, run.steps)) or "none" for run in (a, b))
@@ -74,7 +74,7 @@ def diff_runs(a: Record, b: Record, tolerance: float | None, renamed: Callable[[
         places.append(Place(module, _PHASES[statistic], site, statistic, error, tolerance, step=steps[row]))
     between = _between_samples(a, b, tolerance, steps[row] if found else None)
     unmatched = [parse_key(key).site for key, twin in twins.items() if twin not in b]
-    return Diff([*between, *places], names, list(dict.fromkeys(unmatched)))  # type: ignore[arg-type]
+    return Diff([*between, *places], who, list(dict.fromkeys(unmatched)))
 
 
 def _between_samples(a: Record, b: Record, tolerance: float, before: int | None) -> list[Place]:

@@ -1,4 +1,4 @@
-"""Gathering what the loop did on a step, for the rules that name mistakes. docs/record.md lists the facts.
+"""Gathering what the loop did on a step, for the rules that name mistakes.
 
 Each checked step leaves these in the record as plain data, so a saved record gives the same findings. `facts[name]`
 is None for one that is not known. The names may change between releases.

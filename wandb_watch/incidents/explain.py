@@ -69,7 +69,10 @@ class Explainer:
             return found | {"not_traced": str(reason)}
 
     def _found(self, phase: str, examples: list[int], origin: Origin | None = None, **more: Any) -> dict[str, Any]:
-        place = {"operation": origin.operation, "source": origin.source, "site": origin.site or ROOT} if origin else {}
+        place: dict[str, Any] = {}
+        if origin:
+            place = {name: getattr(origin, name) for name in ("operation", "source", "float16")}
+            place["site"] = origin.site or ROOT
         return {"phase": phase, "examples": examples, "site": self._kept.call.site, "weight": 1.0, **place, **more}
 
     def _before_the_pass(self) -> dict[str, Any] | None:

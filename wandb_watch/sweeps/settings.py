@@ -148,13 +148,14 @@ def blamed(swept: Sequence[Setting], runs: Sequence[RunSummary]) -> list[str]:
             words, also = f"{shown(min(bad))} or more" if min(bad) > max(good) else f"{shown(max(bad))} or less", 0
         else:
             continue
-        who = "The failed run has" if len(failed) == 1 else f"All {len(failed)} failed runs have"
+        who = {1: "The failed run has", 2: "Both failed runs have"}.get(
+            len(failed), f"All {len(failed)} failed runs have"
+        )
         rest = f"as {also} of the {len(safe)} healthy runs also do" if also else "and no healthy run does"
         if 2 * also < len(safe):
             found.append((also, f"{who} {setting.name} {words}, {rest}."))
     least = min((also for also, _ in found), default=0)
     lines = [text for also, text in found if also == least][:2]
     symptoms = Counter(runs[i].first.kind for i in failed if runs[i].first)  # type: ignore[union-attr]
-    return (
-        [*lines, f"The first finding is most often {symptoms.most_common(1)[0][0]}."] if lines and symptoms else lines
-    )
+    usual = [kind for kind, count in symptoms.items() if lines and 2 * count > len(failed)]
+    return [*lines, *(f"The first finding is most often {kind}." for kind in usual)]

@@ -33,6 +33,7 @@ class Origin:
     source: str | None
     site: str
     rows: Any = None  # how many values of each row of the batch are not finite
+    float16: bool = False
 
 
 def _source() -> str | None:
@@ -102,5 +103,7 @@ class Origins(pytorch.DispatchMode):
             elif inherited is None and masks and not x.isnan().any():
                 self._tainted[key] = None
             else:
-                self._tainted[key] = inherited or replace(here, rows=self._rows_of(~x.isfinite()))
+                self._tainted[key] = inherited or replace(
+                    here, rows=self._rows_of(~x.isfinite()), float16=x.dtype is torch.float16
+                )
         return result

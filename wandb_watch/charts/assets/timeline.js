@@ -35,7 +35,7 @@ const timeline = {
     const shades = drawn.ramp ? [make("span", {}, `${drawn.ramp[0]} `, make("i", { className: "ramp", style: `background:linear-gradient(to right,${colours.ramp})` }), ` ${drawn.ramp[1]}`)] : [];
     chart.legend.replaceChildren(make("b", {}, chart.unit ?? ""), ...shades, ...legend);
     const thin = drawn.widest > 0 && `Thinned: a mark holds the extremes of up to ${drawn.widest + 1} steps.`;
-    chart.note.textContent = [drawn.broken && "A × on red, or in red, marks NaN or infinity.", thin, ...(drawn.notes ?? [])].filter(Boolean).join(" ");
+    chart.note.textContent = [drawn.broken && "A × marks NaN or infinity.", thin, ...(drawn.notes ?? [])].filter(Boolean).join(" ");
     await view.runAsync();
   },
 

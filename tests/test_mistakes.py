@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch import nn
 
 import wandb_watch
 from wandb_watch.sweeps.comparison import compare
@@ -61,6 +62,19 @@ def test_under_compile_a_softmax_at_the_end_of_the_model_shows_in_its_output():
 def test_one_batch_again_and_again_is_a_note():
     (finding,) = fitted(mistakes.full_batch, log_freq=1000)[1].findings
     assert (finding.kind, finding.severity, finding.step) == ("repeated_data", "info", 9)
+
+
+def test_a_gradient_penalty_on_fresh_batches_is_no_repeated_data():
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    with watch(model, 1000, run=False) as watcher:
+        for _ in range(12):
+            x = torch.randn(16, 6, requires_grad=True)
+            y = model(x)
+            (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+            (y.square().mean() + (slope.norm(dim=1) - 1).square().mean()).backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert watcher.findings == []
 
 
 def test_a_bad_batch_gets_no_advice_on_precision():

@@ -144,7 +144,9 @@ class LoopFacts:
             self._pending["values"] = values | self._state.modes() | self._state.settings()
             if graph.reuses_casts(call.outputs, self.steps):
                 self._pending["values"]["stale_casts"] = True
-            self._pending["inputs"] = graph.inputs(call.outputs) if self.steps < FIRST_STEPS else []
+            # Where the input has a gradient, as under a gradient penalty, what looks like a first layer is none.
+            shows_batch = self.steps < FIRST_STEPS and not self._graph.get("input_gradients")
+            self._pending["inputs"] = graph.inputs(call.outputs) if shows_batch else []
             self._graphs += [graph.lifetime(call.outputs)] if len(self._graphs) < FIRST_STEPS else []
             self._pending["labels"] = graph.labels(call.outputs)
 

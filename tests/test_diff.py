@@ -104,6 +104,45 @@ def test_two_attention_kernels_of_a_hugging_face_model_agree():
     assert place(diff(a, b, BATCH)) == ("model.layers.1.self_attn", "forward")
 
 
+def test_a_parameter_that_loses_its_gradient():
+    result = diff(*twins(lambda model: model[0].bias.requires_grad_(False) is None, mlp), rows(0))
+    assert place(result) == ("0", "backward") and "0.bias is missing or 0 in the second" in repr(result)
+    assert diff(*twins(lambda model: model.requires_grad_(False), mlp), rows(0)).first is None
+
+
+def test_another_shape_is_said_and_joined_axes_are_no_difference():
+    a, b = nn.Sequential(Own(torch.relu)), nn.Sequential(Own(lambda x: x.relu()[:, :3]))
+    assert "has the shape (4, 6) in the first and (4, 3) in the second" in repr(diff(a, b, torch.randn(4, 6)))
+    assert diff(a, nn.Sequential(Own(lambda x: x.relu().flatten(0, 1))), torch.randn(2, 4, 6)).first is None
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_what_kernels_leave_at_padding_is_no_difference(side):
+    a = hf.LlamaForCausalLM(hf.LlamaConfig(intermediate_size=24, **SMALL))
+    b = copy.deepcopy(a)
+    b.set_attn_implementation("eager")
+    mask = torch.ones_like(BATCH)
+    mask[1, slice(3) if side == "left" else slice(5, None)] = 0
+    assert diff(a, b, BATCH, attention_mask=mask).first is None
+    assert check(b, BATCH, attention_mask=mask, causal=True) == []
+    b.model.layers[1].self_attn.scaling *= 30
+    assert place(diff(a, b, BATCH, attention_mask=mask)) == ("model.layers.1.self_attn", "forward")
+
+
+def test_experts_that_rounding_picks_are_no_difference_and_another_router_is():
+    torch.manual_seed(0)
+    a = hf.MixtralForCausalLM(hf.MixtralConfig(intermediate_size=8, num_key_value_heads=2, **SMALL))
+    b, batch = copy.deepcopy(a).bfloat16(), torch.randint(20, (8, 64))
+    choices = [
+        torch.cat(model(batch, output_router_logits=True).router_logits).topk(2).indices.sort().values
+        for model in (a, b)
+    ]
+    assert not torch.equal(*choices) and diff(a, b, batch).first is None
+    router = b.model.layers[1].mlp.gate
+    router.weight.data = router.weight.data.flip(0)
+    assert place(diff(a, b, batch)) == ("model.layers.1.mlp.gate", "forward")
+
+
 def test_a_watched_run_does_not_notice():
     records = []
     for look in (lambda model: None, lambda model: (diff(model, gpt(), BATCH), check(model, BATCH))):
@@ -141,6 +180,20 @@ def test_two_runs_give_the_first_step_and_site():
     assert json.loads(command("plain", "swapped", "--json", "-o", "page.html").output)["site"] == "blocks.1.mlp.act"
     recorded("later", steps=range(20, 22))
     assert "no sampled step in common" in command("plain", "later").output
+    recorded("short", steps=range(7))
+    assert "agree but for rounding up to step 5" in command("plain", "short").output
+
+
+def test_the_command_maps_renamed_modules():
+    for name in ("old", "new"):
+        model = nn.Sequential()
+        model.add_module(name, mlp())
+        with watch(model, run=False, dir=name):
+            train(model, range(2), lambda model, step: model(rows(step)).square().mean())
+    plain, mapped = (
+        CliRunner().invoke(main, ["diff", "old", "new", *more]) for more in ([], ["--rename", "old", "new"])
+    )
+    assert (plain.exit_code, mapped.exit_code) == (2, 0) and "--rename" in plain.output
 
 
 def test_bad_input_to_diff():

@@ -159,6 +159,71 @@ def test_a_scalers_ordinary_skips_are_no_incidents():
     assert_found(fit("forward", scaler=True)[1][0], "forward")
 
 
+def test_gradients_that_are_not_finite_at_any_loss_scale():
+    for incidents in (False, True):
+        torch.manual_seed(0)
+        model = Rooted()
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-3), torch.amp.GradScaler("cpu", 256.0)
+        with watch(model, 10, incidents=incidents, run=False) as watcher:
+            for step in range(45):
+                x = torch.randn(8, 6)
+                spoil(x, None, "backward" if step % 4 == 3 else None)
+                scaler.scale(model(x).square().mean()).backward()
+                scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        first = watcher.findings[0]
+        assert (first.kind, first.severity) == ("nonfinite", "warning")
+        if incidents:
+            assert first.step == 35 - 8  # eight skips bring the scale to 1, and are not counted
+            assert (first.evidence["operation"], first.evidence["examples"]) == ("sqrt", [ROW])
+            assert not any("incidents=True" in finding.remedy for finding in watcher.findings)
+        else:
+            assert "loss scale has fallen from 256" in first.message and "incidents=True" in first.remedy
+
+
+def test_a_weight_that_was_not_finite_from_the_start():
+    model = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 1))
+    model[1].weight.data[0, 2] = math.nan
+    with watch(model, incidents=True, run=False) as watcher:
+        model(torch.randn(8, 6)).square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.01).step()
+    (finding,) = watcher.findings
+    assert (finding.site, finding.evidence["phase"]) == ("1", "forward") and "before the first step" in finding.message
+
+
+def test_a_nan_that_marks_a_missing_label_is_not_blamed():
+    class Masked(Rooted):
+        def forward(self, x, y):
+            known = ~y.isnan()
+            return (super().forward(x)[known] - y[known]).square().mean()
+
+    model, x, y = Masked(), torch.randn(8, 6), torch.randn(8, 6)
+    y[1, 2], x[ROW, 0] = math.nan, 7
+    with watch(model, incidents=True, run=False) as watcher:
+        model(x, y).backward()
+        torch.optim.SGD(model.parameters(), 0.01).step()
+    evidence = watcher.findings[0].evidence
+    assert (evidence["phase"], evidence["operation"], evidence["examples"]) == ("forward", "log", [ROW])
+
+
+def test_a_spike_names_only_the_rows_that_carry_it():
+    model = nn.Linear(6, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    with watch(model, 100, incidents=True, run=False) as watcher:
+        for step in range(32):
+            y = torch.full((8, 1), 10.0)
+            y[1], y[ROW] = 100, 1e6 if step == 30 else 10  # row 1 is always large
+            F.mse_loss(model(torch.ones(8, 6) + 0.1 * torch.randn(8, 6)), y).backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert [finding.evidence["examples"] for finding in watcher.findings] == [[ROW]]
+
+
+def test_replay_tells_that_the_model_is_mended():
+    model = Net()
+    model.block.forward = lambda x: model.block.down(model.block.up(x))
+    with pytest.raises(ValueError, match="does not happen on this model"):
+        replay(fit("forward")[1][0].evidence["incident"], model)
+
+
 def test_an_optimizer_that_writes_nan_between_samples():
     model = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -6,13 +6,14 @@ import copy
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from ..messages import Messages
 from ..record.events import SEVERITIES, Facts, Finding, Sample, Step
 from ..record.record import Record
 from ..schema.statistics import BY_NAME
-from .incidents import finding_of
+from .incidents import HINT, finding_of
 from .rule import Rule
 from .rules import RULES, explains, is_fatal
 from .rules.gradients import GradientSpike
@@ -59,6 +60,7 @@ class Diagnoser:
         self.findings: list[Finding] = []
         self._known: list[Finding] = []  # those since the rules last started afresh, without recurring notes
         self._last = -1
+        self._traces = False  # an incident has come, so they need no recommending
         self._lost = False  # the latest step's gradients were not finite
         for rule in self._rules:
             needed = [BY_NAME[name].logs for name in rule.needs if name in BY_NAME and log is not None]
@@ -91,6 +93,7 @@ class Diagnoser:
 
     def _add_incident(self, finding: Finding) -> list[Finding]:
         """It says more than a rule can of the same step."""
+        self._traces = True
         if finding.kind in self._muted:
             return []
         self.findings.append(finding)
@@ -119,6 +122,8 @@ class Diagnoser:
             try:
                 for finding in question(rule) or ():
                     if self._is_news(finding, rule.recurs):
+                        if self._traces:
+                            finding = replace(finding, remedy=finding.remedy.removesuffix(HINT))
                         self.findings.append(finding)
                         self._known += [finding] if finding.serious or not rule.recurs else []
             except Exception as error:

@@ -16,7 +16,10 @@ _EVIDENCE = ("phase", "operation", "source", "micro_batch", "examples", "rank", 
 _NONFINITE = {
     "input": ("The batch is not finite as it comes in", "mend those rows of the data, or the code that prepares them."),
     "forward": ("The forward pass stops being finite", "keep that operation's input where its result is finite."),
-    "loss": ("The output is finite and the loss or its gradient is not", "check those rows' targets, and the loss."),
+    "loss": (
+        "After a finite output, the loss or its gradient stops being finite",
+        "check those rows' targets, and the loss.",
+    ),
     "backward": (
         "Only the backward pass stops being finite",
         "keep that operation away from where its slope is infinite.",
@@ -34,6 +37,9 @@ _SPIKE = {
 def finding_of(incident: Mapping[str, Any]) -> Finding:
     phase, spike, examples = incident["phase"], incident["spike"], incident["examples"]
     text, remedy = (_SPIKE if spike else _NONFINITE)[phase]
+    if incident.get("from_start"):
+        phase, text = "forward", f"The pass uses {incident['parameter']}, which was not finite before the first step"
+        remedy = "check how that weight is initialised, or the checkpoint that it came from."
     if operation := incident.get("operation"):
         text += f" in {operation}" + (f" at {os.path.basename(incident['source'])}" if incident.get("source") else "")
     if incident.get("float16") and not spike:
@@ -57,7 +63,7 @@ def finding_of(incident: Mapping[str, Any]) -> Finding:
     severity = (
         ("warning" if incident["large"] else "info") if spike else "warning" if incident["harmless"] else "critical"
     )
-    evidence = {"key": GRAD_NORM, **{name: incident[name] for name in _EVIDENCE if name in incident}}
+    evidence = {"key": GRAD_NORM, **{name: incident[name] for name in _EVIDENCE if name in incident}, "phase": phase}
     step = max(incident["step"] - (phase == "optimizer"), 0)  # it shows on the step after
     kind = "grad_spike" if spike else "nonfinite"
     return Finding(kind, severity, incident["prefix"] + incident["site"], step, f"{text}.", evidence, remedy)

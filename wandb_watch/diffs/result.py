@@ -23,6 +23,7 @@ class Place:
     tolerance: float
     call: int = 0
     step: int | None = None
+    note: str = ""  # how it differs, where no error tells that
 
     @property
     def differs(self) -> bool:
@@ -46,8 +47,9 @@ def first_beyond(errors: np.ndarray, tolerance: Any) -> tuple[int, np.ndarray] |
 class Diff:
     """`first` is the first place that differs, or None. `places` has all that were compared, in order."""
 
-    def __init__(self, places: list[Place], who: str, unmatched: list[str]) -> None:
+    def __init__(self, places: list[Place], who: str, unmatched: list[str], span: str = "") -> None:
         self.places, self._who, self.unmatched = places, who, unmatched
+        self._span = span
         self.first = next((place for place in places if place.differs), None)
 
     @property
@@ -63,14 +65,14 @@ class Diff:
         first, who = self.first, self._who
         if first is None:
             worst = max(place.error for place in self.places)
-            return f"{who} agree but for rounding. The largest relative error is {worst:.2g}."
+            return f"{who} agree but for rounding{self._span}. The largest relative error is {worst:.2g}."
         when = "" if first.step is None else f" on step {first.step},"
         call = f" in call {first.call}" if first.call else ""
-        size = "is of another shape, or not finite in one" if first.error == np.inf else f"is off by {first.error:.2g}"
+        size = f"is off by {first.error:.2g}, and rounding explains {first.tolerance:.2g}"
+        how = first.note or ("is finite in only one of them" if first.error == np.inf else size)
         return (
             f"{who} first differ{when} in {first.site}, in the {first.phase} phase: the {first.what} of "
-            f"{first.at}{call} "
-            f"{size}, and rounding explains {first.tolerance:.2g}."
+            f"{first.at}{call} {how}."
         )
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Any:

@@ -49,7 +49,9 @@ def diff_runs(a: Record, b: Record, tolerance: float | None, renamed: Callable[[
     twins = {key: make_key(parse_key(key).statistic, renamed(parse_key(key).site)) for key in _keys(a)}
     keys = [key for key, twin in twins.items() if twin in b]
     if (all(parse_key(key).site == ROOT for key in keys) and len(keys) < len(twins)) or not keys:
-        raise ValueError("The runs have no layer in common. Are they of one model? Map renamed modules with rename=.")
+        raise ValueError(
+            "The runs have no layer in common. Are they of one model? Map renamed modules with rename= or --rename."
+        )
     tolerance = (_HALF if _is_16_bit(a) or _is_16_bit(b) else _SINGLE) if tolerance is None else tolerance
     sides = []
     for run, own in ((a, keys), (b, [twins[key] for key in keys])):
@@ -74,7 +76,9 @@ def diff_runs(a: Record, b: Record, tolerance: float | None, renamed: Callable[[
         places.append(Place(module, _PHASES[statistic], site, statistic, error, tolerance, step=steps[row]))
     between = _between_samples(a, b, tolerance, steps[row] if found else None)
     unmatched = [parse_key(key).site for key, twin in twins.items() if twin not in b]
-    return Diff([*between, *places], who, list(dict.fromkeys(unmatched)))
+    return Diff(
+        [*between, *places], who, list(dict.fromkeys(unmatched)), f" up to step {steps[-1]}, the last that both sampled"
+    )
 
 
 def _between_samples(a: Record, b: Record, tolerance: float, before: int | None) -> list[Place]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,13 @@ _STANDS_OUT = 10.0  # times the median row
 def _worst(rows: Tensor | None, least: float = 0.0) -> list[int]:
     values = [] if rows is None else rows.nan_to_num(math.inf, math.inf).tolist()
     return sorted((i for i, value in enumerate(values) if value > least), key=lambda i: -values[i])[:_EXAMPLES]
+
+
+def broken_weights(sites: Sites, state: Mapping[str, Tensor]) -> Iterator[str]:
+    for site, parameter in zip(sites.parameters, sites.tensors(), strict=True):
+        x = state.get(site.name, parameter)
+        if type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not is_finite(x):  # type: ignore
+            yield site.name
 
 
 def _seed(kept: Kept, output: Any) -> list[tuple[Tensor, Tensor]]:
@@ -56,11 +63,12 @@ class Explainer:
 
     def explain(self, spike: bool, bad_loss: bool) -> dict[str, Any]:
         """The evidence. Its `weight` says how well this pass accounts for the trouble, and is 0 if it does not."""
-        if not spike and (found := self._before_the_pass()):
-            return found
+        suspect = None if spike else self._before_the_pass()
         try:
-            return self._spike() if spike else self._nonfinite(bad_loss)
+            return self._spike() if spike else self._nonfinite(bad_loss, suspect)
         except CannotTrace as reason:
+            if suspect:
+                return suspect
             rows = self._kept.rows
             if spike:
                 found = self._found("loss", _worst(rows), weight=0.0 if rows is None else float(rows.max()))
@@ -76,10 +84,9 @@ class Explainer:
         return {"phase": phase, "examples": examples, "site": self._kept.call.site, "weight": 1.0, **place, **more}
 
     def _before_the_pass(self) -> dict[str, Any] | None:
-        for site, parameter in zip(self._sites.parameters, self._sites.tensors(), strict=True):
-            x = self._state.get(site.name, parameter)
-            if type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not is_finite(x):  # type: ignore
-                return self._found("optimizer", [], site=parent_of(site.name), parameter=site.name, weight=3.0)
+        """A weight or an input that is not finite. It may be innocent, as a NaN that marks a missing label is."""
+        for name in broken_weights(self._sites, self._state):
+            return self._found("optimizer", [], site=parent_of(name), parameter=name, weight=3.0)
         call = self._kept.call
         for position, x in enumerate(x for x in plain_tensors((call.args, call.kwargs)) if x.is_floating_point()):
             bad = ~x.isfinite() if position == 0 else x.isnan() | x.isposinf()  # a later one may be a mask
@@ -95,16 +102,22 @@ class Explainer:
             module.training = self._training.get(site, module.training)
 
         seed = partial(_seed, self._kept)
-        return trace(self._sites, self._kept.call, keep, seed, origins=origins, state=self._state, prepare=prepare)
+        return trace(self._sites, self._kept.call, keep, seed, mode=origins, state=self._state, prepare=prepare)
 
     def _from_the_loss(self, bad_loss: bool) -> dict[str, Any] | None:
         rows = self._kept.rows
         broken = [] if rows is None else _worst(~rows.isfinite() * 1.0)
         return self._found("loss", broken, site=ROOT) if broken or bad_loss else None
 
-    def _nonfinite(self, bad_loss: bool) -> dict[str, Any]:
+    def _nonfinite(self, bad_loss: bool, suspect: dict[str, Any] | None) -> dict[str, Any]:
         origins = Origins(self._rows_of)
         traced = self._run(origins, lambda x: None)
+        results = [main_output(traced.output), loss_in(traced.output), *traced.gradients.values()]
+        first = origins.of(results)
+        if suspect and (
+            first.given if first else not all(map(is_finite, (x for x in tensors_in(results) if not x.is_sparse)))
+        ):
+            return suspect
         if origin := origins.of(main_output(traced.output)):
             return self._found("forward", _worst(origin.rows), origin, weight=2.0)
         if origin := origins.of(loss_in(traced.output)):
@@ -131,8 +144,8 @@ class Explainer:
         if not parts:
             return self._found("loss", [], site=ROOT, weight=0.0)
         sizes = torch.stack([part.cpu() for part in parts]).square().sum(0).sqrt()
-        examples = _worst(sizes, 3 * float(sizes.median())) or _worst(sizes)
-        weight = float(sizes.nan_to_num(0).max())
+        typical, weight = float(sizes.median()), float(sizes.nan_to_num(0).max())
+        examples = _worst(sizes, max(3 * typical, math.sqrt(typical * weight))) or _worst(sizes)
         at_the_output = True  # no gradient has been seen yet
         for visit in visits if examples else ():
             rows, latest = visit.value

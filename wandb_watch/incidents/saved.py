@@ -103,9 +103,11 @@ def replay(path: str | os.PathLike[str], model: nn.Module) -> Finding:
     found = Explainer(sites, kept, content["state"], content["training"]).explain(
         incident["spike"], incident["bad_loss"]
     )
-    if not found["weight"] and incident["weight"]:
+    # A loss outside the model is not run again, so what was noted of it says nothing new.
+    only_noted = found["phase"] == "loss" != incident["phase"] and "not_traced" not in incident
+    if incident["weight"] and (only_noted or not found["weight"]):
         raise ValueError(
-            "The incident does not happen on this model. Is its code the same, and are its weights loaded?"
+            "The incident does not happen on this model. Its code is mended or changed, or its weights are not loaded."
         )
     trouble = {name: value for name, value in incident.items() if name not in ("operation", "source", "not_traced")}
     return finding_of(trouble | found | {"incident": str(path)})

@@ -20,7 +20,7 @@ from ..reduce.buffer import on_host
 from ..step.gradients import Reading
 from ..step.machine import Witness
 from ..trace.tracer import sites_of
-from .explain import Explainer
+from .explain import Explainer, broken_weights
 from .keeper import Keeper, Kept
 from .saved import save
 
@@ -47,6 +47,7 @@ class Incidents(Witness):
         self._backwards: list[tuple[Any, Any, Tensor | None]] = []  # each one's loss, squared norm and scale
         self._judged = 0
         self._was_finite = True
+        self._broken: set[str] | None = None  # the weights that were not finite before the first step
         self._counts = {True: 0, False: 0}  # by whether it was a spike
 
     def backward_ended(self, reading: Reading | None, loss: Any) -> None:
@@ -69,15 +70,15 @@ class Incidents(Witness):
         if len(self._backwards) == self._judged:
             return
         self._judged = len(self._backwards)
+        if self._broken is None:
+            self._broken = set() if self._sites.foreign else set(broken_weights(self._sites, {}))
         if late is not None:
             self._backwards[-1] = (self._backwards[-1][0], *self._size(late))
         values = on_host([1.0 if x is None else x for backward in self._backwards for x in backward])
         losses, squares, scales = values[::3], values[1::3], values[2::3]
         norm = math.sqrt(squares[-1]) / scales[-1] if scales[-1] else math.nan
-        # Under a scaler, gradients that overflow are routine, and the step is skipped.
-        overflows = [
-            not math.isfinite(x) and scale is None for x, (*_, scale) in zip(squares, self._backwards, strict=True)
-        ]
+        # A scaler skips the steps whose gradients overflow. That is routine, until its scale is down to 1.
+        overflows = [not math.isfinite(x) and scale <= 1 for x, scale in zip(squares, scales, strict=True)]
         bad = [overflow or not math.isfinite(loss) for overflow, loss in zip(overflows, losses, strict=True)]
         was_finite, self._was_finite = self._was_finite, not any(bad)
         spike = not any(bad) and math.isfinite(norm) and self._history.is_spike(norm, self._sigmas)
@@ -92,7 +93,7 @@ class Incidents(Witness):
                 trouble |= {"norm": norm, "median": self._history.quantile(0.5)}
                 trouble["large"] = self._history.is_large(norm, self._sigmas)
             else:
-                trouble["harmless"] = not any(overflows)
+                trouble["harmless"] = not any(overflows) or self._backwards[-1][2] is not None
             self._trace(trouble, first)
 
     def _trace(self, trouble: dict[str, Any], micro_batch: int | None) -> None:
@@ -111,6 +112,7 @@ class Incidents(Witness):
         rank = torch.distributed.get_rank() if is_distributed() else 0
         incident = trouble | found | {"step": self._step(), "rank": rank, "prefix": kept.prefix}
         incident |= {"micro_batch": kept.micro_batch, "incident": None}
+        incident["from_start"] = "parameter" in found and kept.prefix + found["parameter"] in (self._broken or ())
         if self._counts[trouble["spike"]] <= MOST_SAVED and (found["weight"] or not is_distributed()):
             path = self._folder() / f"step-{incident['step']}-rank-{rank}-{secrets.token_hex(2)}.incident"
             try:

@@ -19,7 +19,7 @@ from ..record.events import Finding
 from ..record.keys import ROOT, is_within, parent_of
 from ..trace import conditions
 from ..trace.origins import CannotTrace
-from ..trace.tracer import Pass, Visit, from_every_output, obstacle, pattern_like, sites_of, trace
+from ..trace.tracer import Pass, Visit, from_every_output, obstacle, pattern_like, sites_of, trace, without_padding
 
 Part = Callable[[Tensor], Tensor | None]
 
@@ -53,12 +53,13 @@ class _Checks:
         self._input = next(iter(plain_tensors((call.args, call.kwargs))), None)
         if self._input is None or self._input.ndim <= batch_axis or self._input.shape[batch_axis] < 2:
             raise ValueError(f"check needs a first input with at least two examples along axis {batch_axis}.")
+        self._real = without_padding(model, call)
         self._plain = self._visits(call)
         if not self._plain or self._plain[-1][:3] != (ROOT, 0, "output"):
             raise ValueError("check needs a model that returns a tensor with an axis for the examples.")
 
     def _visits(self, call: Pass) -> list[Visit]:
-        return trace(self._sites, call, prepare=_for_inference).visits
+        return trace(self._sites, call, lambda x: self._real(x.clone()), prepare=_for_inference).visits
 
     def _with_other_values(self, index: tuple[Any, ...]) -> list[Visit]:
         assert self._input is not None

@@ -34,6 +34,7 @@ class Origin:
     site: str
     rows: Any = None  # how many values of each row of the batch are not finite
     float16: bool = False
+    given: bool = False  # what it was given, from outside the pass or as a mask, was not finite
 
 
 def _source() -> str | None:
@@ -94,6 +95,7 @@ class Origins(pytorch.DispatchMode):
         given = (args, kwargs or {})
         inherited, here = self.of(given), self.here(func.__name__.partition(".")[0])
         masks = any(type(x) is float and math.isinf(x) for x in args) or any(x.isinf().any() for x in _plain(given))
+        spoiled = not all(map(is_finite, _plain(given)))
         result = func(*args, **(kwargs or {}))
         for x in () if func.is_view else _plain(result):
             key = x.untyped_storage().data_ptr()
@@ -104,6 +106,6 @@ class Origins(pytorch.DispatchMode):
                 self._tainted[key] = None
             else:
                 self._tainted[key] = inherited or replace(
-                    here, rows=self._rows_of(~x.isfinite()), float16=x.dtype is torch.float16
+                    here, rows=self._rows_of(~x.isfinite()), float16=x.dtype is torch.float16, given=spoiled
                 )
         return result

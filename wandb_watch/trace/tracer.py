@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from .._compat import pytorch
 from ..hooks.attach import lifted
+from ..measure.padding import Padding
 from ..messages import Messages
-from ..model import graph, roles
+from ..model import graph, masks, roles
 from ..model.sites import Sites
 from ..model.tensors import first_tensor, is_dtensor, main_output, mapped, tensors_in
 from ..options import Options
@@ -164,18 +165,18 @@ def trace(
     keep: Callable[[Tensor], Any] = Tensor.clone,
     seed: Callable[[Any], list[tuple[Tensor, Tensor]]] | None = None,
     *,
-    origins: Origins | None = None,
+    mode: AbstractContextManager[Any] | None = None,
     state: Mapping[str, Tensor] | None = None,
     prepare: Callable[[str, nn.Module], object] = lambda site, module: None,
 ) -> Trace:
     """Make `call` again, and `keep` something of each module's input and output.
 
     `seed` gives, for the model's output, the tensors to start a backward pass from, each with its gradient.
-    `prepare` may change each module, its mode for one. That too is undone.
+    `prepare` may change each module, its mode for one. That too is undone. The pass runs under `mode`.
     """
     if reason := obstacle(sites):
         raise CannotTrace(reason)
-    visitor = _Visitor(keep, seed is not None, origins)
+    visitor = _Visitor(keep, seed is not None, mode if isinstance(mode, Origins) else None)
 
     def run() -> Trace:
         nodes = [node for node in sites.walk() if node.reachable and not roles.is_container(node.module)]
@@ -190,7 +191,7 @@ def trace(
         args, kwargs = mapped(
             (call.args, call.kwargs), lambda x: x.detach().clone().requires_grad_(x.requires_grad).clone()
         )
-        with origins or nullcontext(), torch.set_grad_enabled(seed is not None):
+        with mode or nullcontext(), torch.set_grad_enabled(seed is not None):
             with conditions.under(call.autocasts):
                 output = target(*args, **kwargs)
             held = {
@@ -223,6 +224,14 @@ def _backward(starts: list[tuple[Tensor, Tensor]], ends: list[Tensor]) -> None:
     if outputs and ends:
         reentrant = any(type(node).__name__ == "CheckpointFunctionBackward" for node in graph.nodes(outputs))
         torch.autograd.backward(outputs, gradients, inputs=None if reentrant else ends)  # which refuses `inputs`
+
+
+def without_padding(model: nn.Module, call: Pass) -> Callable[[Tensor], Tensor]:
+    """A function that puts 0 at the positions which the call's mask hides. Kernels leave anything there."""
+    padding, find = Padding(), masks.finder_of(type(model))
+    if find is not None:
+        padding.follow(find(call.args, call.kwargs), masks.is_time_first(model), False)
+    return lambda x: x if not padding.masks or (keep := padding.keep(x)) is None else x.masked_fill(~keep, 0)
 
 
 def pattern_like(x: Tensor) -> Tensor:

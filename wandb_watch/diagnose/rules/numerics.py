@@ -41,6 +41,7 @@ class NonFinite(Rule):
     def __init__(self) -> None:
         self._first_bad: Step | None = None
         self._skipped = 0
+        self._scale = 0.0  # the highest loss scale so far
         self._bad_batch: int | None = None  # a step whose input was not finite
         self._unbounded: set[str] = set()
         self._start: dict[str, float] = {}
@@ -99,6 +100,18 @@ class NonFinite(Rule):
             self._masked.update(sample.sites("input_nonfinite"))
             self._start = self._start or finite(sample.sites("activ_absmax"))
             self._last_good = sample
+            yield from self._collapsed_scale(sample)
+
+    def _collapsed_scale(self, sample: View) -> Iterator[Finding]:
+        scale = sample.values.get("watch/loss_scale", 1.0)
+        self._scale = max(self._scale, sample.values.get("watch/loss_scale", 0.0))
+        if scale < 1 and scale < self._scale / 100:
+            text = (
+                f"The loss scale has fallen from {self._scale:g} to {scale:.2g}, so scaling is not why steps are "
+                "skipped. Some batches have gradients that are not finite at any scale."
+            )
+            remedy = "look for a root, logarithm or division that can meet 0." + HINT
+            yield replace(self.finding(ROOT, sample.step, text, key="watch/loss_scale"), remedy=remedy)
 
     def on_end(self) -> Iterator[Finding]:
         if self._first_bad is not None:

@@ -30,13 +30,13 @@ class WrongMode(Mistakes):
         models = facts["models_in_eval"]
         if models and facts["in_eval"] and self._trained and self.lasts(lambda each: each["models_in_eval"]):
             text = (
-                f"The model was in train mode, and now trains in eval mode. So {facts['in_eval']} and its like drop "
+                f"The model was in train mode, and now trains in eval mode. So layers like {facts['in_eval']} drop "
                 "nothing, or keep stale statistics."
             )
             yield self.cause("left in eval", facts.step, text, "call model.train() after validation.", models[0])
         elif models and facts["in_eval"] and not self._trained and facts["steps_seen"] == 3 and not facts["in_train"]:
             text = (
-                f"The model trains in eval mode, so {facts['in_eval']} and its like drop nothing, or keep old "
+                f"The model trains in eval mode, so layers like {facts['in_eval']} drop nothing, or keep old "
                 "statistics."
             )
             yield self.cause(

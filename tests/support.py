@@ -1,5 +1,6 @@
 """Models, loops and float64 references that the tests share."""
 
+import itertools
 import os
 import sys
 import time
@@ -57,6 +58,14 @@ def train(model, steps=1, loss=mlp_loss, optimizer=None, after=lambda step: None
         optimizer.step()
         after(step)
     return optimizer
+
+
+def peak_allocation(step):
+    """The most bytes of tensors that were made during `step()` and alive at once."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
+        step()
+    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def look(model, *inputs, **options):

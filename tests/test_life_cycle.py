@@ -17,6 +17,7 @@ from torch.optim import optimizer as torch_optimizer
 
 import wandb_watch
 from wandb_watch import Reducer, WatchWarning
+from wandb_watch.demo.gpt import GPT, next_token_loss
 
 from .support import (
     assert_same_record,
@@ -26,6 +27,7 @@ from .support import (
     logged,
     mlp,
     mlp_loss,
+    peak_allocation,
     rows,
     same_weights,
     train,
@@ -285,6 +287,20 @@ def test_memory_is_flat_when_the_record_is_on_disk(run):
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[2] - sizes[1] < 10_000  # the 100 samples alone are 50 kB
+
+
+def test_a_sample_hardly_raises_the_peak_of_tensor_memory():
+    model, batch = GPT(width=128, depth=3, heads=4, context=128), torch.randint(128, (8, 129))
+
+    def step():
+        train(model, 1, lambda model, step: next_token_loss(model, batch))
+
+    bare = peak_allocation(step)
+    with watch(model, run=False) as watcher:
+        step()
+        model.zero_grad()
+        assert peak_allocation(step) < 1.05 * bare
+    assert len(watcher.record.steps) == 2
 
 
 def test_importing_and_watching_stay_light():

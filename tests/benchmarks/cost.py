@@ -10,11 +10,11 @@ import click
 import numpy as np
 import torch
 import wandb
-from torch.profiler import ProfilerActivity, profile
 
 import wandb_watch
 from wandb_watch.reduce import kernels
 
+from ..support import peak_allocation
 from .arms import OURS, PEERS, WITHOUT_KERNELS, Job, bare
 from .models import MODELS, gpt, tiny_layers
 
@@ -73,12 +73,7 @@ def peak_bytes(arm, job):
     """The most tensor memory in use during a step, with the weights and the optimizer's state."""
     with arm(job) as step:
         step()
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-            step()
-    events = sorted(
-        (e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"
-    )
-    return max(np.cumsum([size for _, size in events])) + 3 * sum(p.nbytes for p in job.model.parameters())
+        return peak_allocation(step) + 3 * sum(p.nbytes for p in job.model.parameters())
 
 
 def scaling(folder):

@@ -12,7 +12,9 @@ from torch import Tensor
 # number, array or tensor for each field, and stays empty while its batch is waiting.
 Result = tuple[float, ...] | list[Any]
 
-SMALL = 2**18  # elements; a larger tensor takes longer to read than its kernels take to launch
+# Elements. A larger tensor takes longer to copy than its kernels take to launch.
+_SMALL_ON_CPU = 2**15
+_SMALL_ON_DEVICE = 2**18
 _HELD = 2**22  # elements in all the copies
 
 
@@ -29,7 +31,7 @@ class Batcher:
         """
         result: list[Any] = []
         sizes = [x.numel() for x in tensors]
-        if max(sizes) > SMALL:
+        if max(sizes) > (_SMALL_ON_CPU if tensors[0].is_cpu else _SMALL_ON_DEVICE):
             _share(function(*(x[None] for x in tensors), *options), [result])
             return result
         key = (function, options, *[(x.shape, x.dtype, x.device) for x in tensors])

@@ -352,6 +352,54 @@ class Boom:
         return Path("ran").touch, ()
 
 
+class Routed(nn.Module):
+    """An expert's first axis is a choice of tokens, which is at times a multiple of the batch's size."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.router, self.name = nn.Linear(6, 6), name
+        self.add_module(name, nn.ModuleList(Rooted() for _ in range(6)))
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        share, choice = self.router(tokens).softmax(-1).max(-1)
+        y = torch.zeros_like(tokens)
+        for number, expert in enumerate(getattr(self, self.name)):
+            own = (choice == number).nonzero()[:, 0]
+            y = y.index_add(0, own, expert(tokens[own]) * share[own, None])
+        return y.view_as(x)
+
+
+@pytest.mark.parametrize("name", ["experts", "branches"])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_nan_inside_an_expert_is_traced_to_its_row_of_the_batch(phase, name):
+    for seed in range(8):
+        torch.manual_seed(seed)
+        model, x = nn.Sequential(nn.Identity(), Routed(name)), torch.randn(3, 12, 6, requires_grad=True)
+        x.data[seed % 3, 6, 0] = {"forward": 7, "backward": 8}[phase]
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with watch(model, 100, incidents=True, run=False, dir=str(seed)) as watcher:
+            model(x).square().mean().backward()
+            optimizer.step()
+        evidence = watcher.findings[0].evidence
+        assert (evidence["phase"], evidence["examples"]) == (phase, [seed % 3])
+
+
+def test_a_spike_in_a_mixture_of_experts_names_its_row_alone():
+    for seed in range(6):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(6, 6), Routed("experts"))
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        with watch(model, 100, incidents=True, run=False, dir=str(seed)) as watcher:
+            for step in range(STEP + 1):
+                x, y = torch.randn(2, 3, 12, 6)
+                y[seed % 3, 6] *= 1e4 if step == STEP else 1
+                optimizer.zero_grad()
+                F.mse_loss(model(x), y).backward()
+                optimizer.step()
+        assert [each.evidence["examples"] for each in watcher.findings if "examples" in each.evidence] == [[seed % 3]]
+
+
 def test_bad_input_to_replay(tmp_path):
     path = Path(fit("forward")[1][0].evidence["incident"])
     torch.save({"version": Boom()}, "code")
@@ -365,5 +413,9 @@ def test_bad_input_to_replay(tmp_path):
     assert not Path("ran").exists()
     with pytest.raises(FileNotFoundError, match="no incident file"):
         replay("missing", Net())
+    with pytest.raises(FileNotFoundError, match=f"That folder holds {path.name}"):
+        replay(path.parent, Net())
+    with pytest.raises(TypeError, match=r"evidence\['incident'\] first; got Net"):
+        replay(Net(), path)
     with pytest.raises(ValueError, match=r"not the incident's: it lacks block\.up\.weight"):
         replay(path, nn.Linear(6, 1))

@@ -24,7 +24,10 @@ _NONFINITE = {
         "Only the backward pass stops being finite",
         "keep that operation away from where its slope is infinite.",
     ),
-    "optimizer": ("Its weights came out of the step not finite", "check the optimizer's eps, and lower its rate."),
+    "optimizer": (
+        "Its weights are not finite after the step",
+        "check the optimizer's eps and rate, and any weights that were loaded or written since.",
+    ),
 }
 _SPIKE = {
     "input": ("Its inputs stand out", "clean or clip those rows of the data."),

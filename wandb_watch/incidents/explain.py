@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..model import roles
 from ..model.sites import Sites
 from ..model.tensors import main_output, plain_tensors, tensors_in
 from ..record.keys import ROOT, parent_of
@@ -24,6 +25,20 @@ _STANDS_OUT = 10.0  # times the median row
 def _worst(rows: Tensor | None, least: float = 0.0) -> list[int]:
     values = [] if rows is None else rows.nan_to_num(math.inf, math.inf).tolist()
     return sorted((i for i, value in enumerate(values) if value > least), key=lambda i: -values[i])[:_EXAMPLES]
+
+
+def _rows_behind(origin: Origin, traced: Trace) -> list[int]:
+    """The origin's rows, if the trouble goes on in them. An operation's first axis need not be the batch's.
+
+    An expert's is a choice of tokens, for one. The last tensor that is spoilt only in some rows knows better.
+    """
+    own = _worst(origin.rows)
+    for visit in reversed(traced.visits):
+        if visit.phase == origin.phase and visit.what != "gradient" and not roles.is_in_experts(visit.site):
+            spoilt = visit.value
+            if spoilt is not None and spoilt.any() and not spoilt.all():
+                return own if own and spoilt[own].all() else _worst(spoilt)
+    return [] if roles.is_in_experts(origin.site) else own
 
 
 def broken_weights(sites: Sites, state: Mapping[str, Tensor]) -> Iterator[str]:
@@ -111,7 +126,7 @@ class Explainer:
 
     def _nonfinite(self, bad_loss: bool, suspect: dict[str, Any] | None) -> dict[str, Any]:
         origins = Origins(self._rows_of)
-        traced = self._run(origins, lambda x: None)
+        traced = self._run(origins, lambda x: self._rows_of(~x.isfinite()))
         results = [main_output(traced.output), loss_in(traced.output), *traced.gradients.values()]
         first = origins.of(results)
         if suspect and (
@@ -119,7 +134,7 @@ class Explainer:
         ):
             return suspect
         if origin := origins.of(main_output(traced.output)):
-            return self._found("forward", _worst(origin.rows), origin, weight=2.0)
+            return self._found("forward", _rows_behind(origin, traced), origin, weight=2.0)
         if origin := origins.of(loss_in(traced.output)):
             return self._found(
                 "loss" if main_output(traced.output) is not None else "forward", _worst(origin.rows), origin
@@ -127,13 +142,14 @@ class Explainer:
         origin = origins.of([each for each in traced.gradients.values() if each is not None])
         outside = self._from_the_loss(bad_loss)
         if origin and not (outside and loss_in(traced.output) is None):
-            return self._found(origin.phase, _worst(origin.rows), origin)
+            return self._found(origin.phase, _rows_behind(origin, traced), origin)
         return outside or self._found("backward", [], site=ROOT, weight=0.0)
 
     def _spike(self) -> dict[str, Any]:
         """A row's part of a layer's gradient is about the size of its input times that of its output's gradient."""
         origins = Origins(self._rows_of)
         visits = self._run(origins, lambda x: (self._rows_of(x) if tensors_in(x) else None, origins.latest)).visits
+        visits = [visit for visit in visits if not roles.is_in_experts(visit.site)]
         owners = {parent_of(site.name) for site in self._sites.parameters}
         inputs = {visit[:2]: visit.value[0] for visit in visits if visit.what == "input"}
         parts = [

@@ -72,9 +72,12 @@ def replay(path: str | os.PathLike[str], model: nn.Module) -> Finding:
 
     The model is left as it was. If the weights were too large to save, load them into the model first.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"replay(path, model) takes a finding's evidence['incident'] first; got {type(path).__name__}.")
     path, sites = Path(path).expanduser(), sites_of(model)
     if not path.is_file():
-        raise FileNotFoundError(f"There is no incident file at {path}.")
+        inside = some(sorted(each.name for each in path.glob("*.incident")))
+        raise FileNotFoundError(f"There is no incident file at {path}." + (inside and f" That folder holds {inside}."))
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch does not check the sums

@@ -143,7 +143,7 @@ class Plan:
         module = node.module
         site.features = roles.features_of(module)
         site.kind = roles.activation_kind(module)
-        site.in_experts = ".experts." in f".{node.name}"
+        site.in_experts = roles.is_in_experts(node.name)
         if callable(self._options.mask):
             site.find_masks = masks.ByFunction(self._options.mask) if site.is_root else None
         elif self._options.mask:

@@ -121,6 +121,11 @@ def is_multihead(module: nn.Module) -> bool:
     return _forward(type(module)) is nn.MultiheadAttention.forward
 
 
+def is_in_experts(name: str) -> bool:
+    """Whether the module of that name gets only some of the tokens, in an order of its own."""
+    return ".experts." in f".{name}"
+
+
 def expert_count(module: nn.Module) -> int:
     """The number of experts, if the module is a mixture-of-experts layer."""
     experts = pytorch.children_of(module).get("experts")

@@ -133,6 +133,14 @@ def test_nested_tensors(layout):
     assert values["activ/1"] == pytest.approx(norm(model[1](model[0].act(model[0].inner(torch.cat(rows))))))
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_batch_of_nothing_but_padding_is_measured_whole(name):
+    model, ids = MODELS[name]().eval(), torch.randint(1, 30, (2, 8))
+    values = look(model, ids, torch.zeros_like(ids))
+    assert np.isfinite(list(values.values())).all()
+    assert_same(values, look(model, ids, torch.zeros_like(ids), mask=False))
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_the_nested_tensors_that_an_encoder_makes_itself():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), 2).eval()

@@ -13,11 +13,15 @@ from ..reduce import kernels
 
 
 def _real_positions(real: Tensor | None, padding: Tensor | None) -> Tensor | None:
+    """A mask that would leave nothing to measure hides nothing."""
     if real is None or real.ndim != 2:
-        return padding == 0 if padding is not None and padding.ndim == 2 else None
-    if not real.is_floating_point():
-        return real != 0
-    kept = torch.where(real.amin() < 0, real >= 0, real > 0)  # one that is added to the logits is 0 where it keeps
+        if padding is None or padding.ndim != 2:
+            return None
+        kept = padding == 0
+    elif real.is_floating_point():  # one that is added to the logits is 0 where it keeps
+        kept = torch.where(real.amin() < 0, real >= 0, real > 0)
+    else:
+        kept = real != 0
     return kept | ~kept.any()
 
 

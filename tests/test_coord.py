@@ -306,6 +306,8 @@ def other_optimizer(width):
         ({"given": []}, "batches is empty"),
         ({"given": torch.zeros(3, 12)}, "list, loader or generator"),
         ({"build": MLP}, "a model and its optimizer"),
+        ({"build": lambda width: mup_mlp()(width)[::-1]}, r"in that order; got \w+, MLP"),
+        ({"build": lambda width: mup_mlp()(32), "seeds": 1}, "Does it use its width"),
         ({"build": other_optimizer}, "No parameter changed"),
         ({"loss_fn": lambda model, batch: model(batch[0])}, "one number"),
         ({"multipliers": {"haed": 2}}, "no such layer. Near names: head"),

@@ -62,12 +62,19 @@ def coord_check(
     steps = whole_number("steps", steps, 2)
 
     frames: dict[int, list[pd.DataFrame]] = {width: [] for width in widths}
+    shapes: dict[int, list[torch.Size]] = {}
     console = Console(stderr=True)
     with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
         data = _first(batches, steps)
         for width, seed in track(trials, "Coordinate check", console=console, transient=True, disable=not progress):
             torch.manual_seed(seed)
-            frames[width].append(pd.DataFrame(_trial(build, width, loss_fn, data, multipliers or {}, refined)))
+            model, optimizers = _built(build, width)
+            rows = _trial(model, optimizers, width, loss_fn, data, multipliers or {}, refined)
+            frames[width].append(pd.DataFrame(rows))
+            shapes[width] = [parameter.shape for parameter in model.parameters()]
+            del model, optimizers  # before the next, wider one is built
+            if width == widths[-1] and shapes[width] == shapes[widths[0]]:
+                raise ValueError(f"build({widths[0]}) and build({width}) give the same shapes. Does it use its width?")
     return CoordCheck.from_frames(frames, readout=readout, tolerance=tolerance)
 
 
@@ -86,7 +93,8 @@ def _built(build: Callable[[int], Any], width: int) -> tuple[nn.Module, list[Any
         optimizers = list(built[1]) if isinstance(built[1], tuple | list) else [built[1]]
         if optimizers and all(hasattr(optimizer, "step") for optimizer in optimizers):
             return built[0], optimizers
-    raise TypeError(f"build(width) must return a model and its optimizer; got {type(built).__name__}.")
+    kinds = ", ".join(type(each).__name__ for each in (built if isinstance(built, tuple) else [built]))
+    raise TypeError(f"build(width) must return a model and its optimizer, in that order; got {kinds}.")
 
 
 def _multiplier(given: Any, model: nn.Module, width: int) -> Multiplier:
@@ -96,14 +104,14 @@ def _multiplier(given: Any, model: nn.Module, width: int) -> Multiplier:
 
 
 def _trial(
-    build: Callable[[int], Any],
+    model: nn.Module,
+    optimizers: list[Any],
     width: int,
     loss_fn: LossFunction,
     data: list[Any],
     multipliers: Multipliers,
     refined: bool,
 ) -> list[Size]:
-    model, optimizers = _built(build, width)
     own = {name: _multiplier(given, model, width) for name, given in multipliers.items()}
     recorder = SizeRecorder(model, own, Messages(strict=True))
     refinement, parts = Refinement(model, recorder) if refined else None, list[Size]()

@@ -208,7 +208,9 @@ def replicated_pipeline():
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "stage"))
     stage, model = mesh["stage"].get_local_rank(), Layered(mesh["stage"].get_local_rank(), 2)
-    wrapped = nn.parallel.DistributedDataParallel(model, process_group=mesh["data"].get_group())
+    # This keeps DDP from rebuilding its buckets, which fails in torch 2.13 after a stage has inferred its shapes.
+    unused = {"find_unused_parameters": True}
+    wrapped = nn.parallel.DistributedDataParallel(model, process_group=mesh["data"].get_group(), **unused)
     placed = pipelining.PipelineStage(wrapped, stage, 2, torch.device("cpu"), group=mesh["stage"].get_group())
     schedules = [pipelining.ScheduleGPipe(placed, 2, loss_fn=flat_loss) for _ in range(2)]  # one might evaluate
     watcher, optimizer = watch(model, 2), loops.sgd(model.parameters())

@@ -143,10 +143,11 @@ def test_a_bad_option_raises_before_training():
         WatchCallback(freq=3)
 
 
-def test_float16_with_a_scaler_gives_unscaled_gradients_and_the_trainers_steps():
+def test_float16_with_a_scaler_gives_unscaled_gradients_and_the_trainers_steps(monkeypatch):
     trainer_of(llama(), plain := WatchCallback(2)).train()
     trainer = trainer_of(llama(), half := WatchCallback(2, strict=True))
-    # Accelerate makes these two settings itself only on a GPU.
+    # Accelerate makes these settings itself only on a GPU. Without the first, it clips gradients that are still scaled.
+    monkeypatch.setattr(type(trainer.accelerator), "mixed_precision", "fp16")
     trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", 1024.0)
     with torch.autocast("cpu", torch.float16, cache_enabled=False):
         trainer.train()

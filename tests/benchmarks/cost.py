@@ -101,7 +101,7 @@ def scaling(folder):
     print(f"watch() on {len(list(model.modules()))} modules: {np.median(spent):.2f} s, at worst {max(spent):.2f} s")
     job = Job(*gpt("cpu"))
     peaks = [peak_bytes(arm, job) for arm in (bare, OURS["sampled step"])]
-    print("peak tensor memory: {:.1f} MB bare, {:.1f} MB on a sampled step".format(*np.divide(peaks, 2**20)))
+    print("peak tensor memory: {:.1f} MiB bare, {:.1f} MiB on a sampled step".format(*np.divide(peaks, 2**20)))
 
 
 def own_time(job):
